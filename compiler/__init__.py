@@ -1,0 +1,1 @@
+"""Turns a recipe and its checkpoints into a bundle."""

@@ -1,0 +1,1 @@
+"""Replays a bundle. Tokens in, tokens out."""

@@ -1,0 +1,94 @@
+"""Everything that goes into or comes out of an engine."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Options:
+    """How to run a bundle."""
+
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    gpu_memory: float | None = None  # bytes, or a share of the card if at most 1; None: what is free
+    draft_tokens: int | None = None  # use the compiled widths up to this + 1; 0: ordinary decoding; None: all
+    adaptive: bool | None = None  # None: as the recipe says. False: the recipe's fixed width, else the widest
+    seed: int | None = None  # keys the requests that have no seed of their own; None: from the system
+    poison: bool = False  # fill scratch with NaN between programs
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How to continue one prompt. Defaults are neutral: the checkpoint's own are `Serving.sampling_defaults`."""
+
+    max_tokens: int | None = None  # clipped to the room in the context; None: all of it
+    min_tokens: int = 0
+    temperature: float = 1.0
+    top_k: int = 0  # 0 or -1: off
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    seed: int | None = None
+    choice: int = 0  # which of several answers under one seed
+    ignore_eos: bool = False
+    stop_token_ids: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Submit:
+    request: int  # chosen by the sender, and not used twice
+    prompt: tuple[int, ...]
+    sampling: Sampling
+
+
+@dataclass(frozen=True)
+class Cancel:
+    """Ends a request, with no event in reply. An unknown or finished request is ignored."""
+
+    request: int
+
+
+@dataclass(frozen=True)
+class Emitted:
+    """A request's tokens from one program. A stop token is emitted like any other."""
+
+    request: int
+    tokens: tuple[int, ...]
+    width: int  # of the round's graph; 0 for the token that prefill samples
+    drafts: tuple[int, ...]  # offered
+    accepted: int  # how many of `tokens` were drafts
+    seconds: float  # that the device spent on the program
+    finish_reason: FinishReason | None
+
+
+@dataclass(frozen=True)
+class Refused:
+    """A request was not admitted. These are the arguments of a RequestError."""
+
+    request: int
+    message: str
+    param: str | None
+    code: str | None
+
+
+Command = Submit | Cancel
+Event = Emitted | Refused
+
+
+@dataclass(frozen=True)
+class Started:
+    """What an engine settled on when it loaded its bundle."""
+
+    device: str  # for people to read, such as "NVIDIA H200 (sm_90)"
+    context: int  # tokens; below the bundle's if memory was short
+    vocabulary: int
+    eos_token_ids: tuple[int, ...]
+    concurrency: int
+    widths: tuple[int, ...]  # empty in ordinary decoding
+    adaptive: bool
+    weight_seconds: float  # spent on reading or filling weights

@@ -1,0 +1,80 @@
+"""Manifests and programs as bytes. Equal values give equal bytes."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+import msgpack
+from pydantic import TypeAdapter, ValidationError
+
+from recipec.schema.errors import BundleError
+from recipec.schema.manifest import FORMAT, FORMAT_VERSION, MANIFEST_FILE, FileRecord, Manifest
+from recipec.schema.program import Program
+
+T = TypeVar("T")
+
+_MANIFEST = TypeAdapter(Manifest)
+_PROGRAM = TypeAdapter(Program)
+
+
+def encode_manifest(manifest: Manifest) -> bytes:
+    """JSON that ends with a hash of the rest, since no other file can vouch for the manifest."""
+    fields = _MANIFEST.dump_python(manifest, mode="json")
+    return json.dumps(fields | {"sha256": _seal(fields)}, indent=1).encode() + b"\n"
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST_FILE
+    try:
+        fields = json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        raise BundleError(f"{folder} is not a bundle: it has no {MANIFEST_FILE}") from None
+    except OSError as error:
+        raise BundleError(f"{path} cannot be read: {error.strerror}") from None
+    except (ValueError, RecursionError) as error:
+        raise BundleError(f"{path} is damaged: {error}") from None
+    if not isinstance(fields, dict) or fields.get("format") != FORMAT:
+        raise BundleError(f'{folder} is not a bundle: its {MANIFEST_FILE} lacks "format": "{FORMAT}"')
+    if fields.get("format_version") != FORMAT_VERSION:
+        raise BundleError(
+            f"{folder} has format version {fields.get('format_version')}, and this recipec reads version "
+            f"{FORMAT_VERSION}; upgrade recipec, or compile the recipe again"
+        )
+    if fields.pop("sha256", None) != _seal(fields):
+        raise BundleError(f"{path} is damaged: it does not match its own hash")
+    return _typed(_MANIFEST, fields, str(path))
+
+
+def encode_program(program: Program) -> bytes:
+    return bytes(msgpack.packb(_PROGRAM.dump_python(program)))
+
+
+def decode_program(data: bytes, origin: str) -> Program:
+    try:
+        fields = msgpack.unpackb(data)
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise BundleError(f"{origin} is damaged: {error or 'it is not msgpack'}") from None
+    return _typed(_PROGRAM, fields, origin)
+
+
+def record_of(data: bytes) -> FileRecord:
+    return FileRecord(len(data), hashlib.sha256(data).hexdigest())
+
+
+def record_of_file(path: Path) -> FileRecord:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    return FileRecord(path.stat().st_size, digest.hexdigest())
+
+
+def _seal(fields: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+
+
+def _typed(adapter: TypeAdapter[T], fields: Any, origin: str) -> T:
+    try:
+        return adapter.validate_python(fields)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise BundleError(f"{origin} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None

@@ -1,0 +1,114 @@
+"""The manifest: a bundle's readable table of contents."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from recipec.schema.buffers import Arena, Buffer, DType
+
+FORMAT = "recipec-bundle"
+FORMAT_VERSION = 1
+
+MANIFEST_FILE = "manifest.json"
+# The text files are all absent from a bundle whose checkpoint has no tokenizer.
+TOKENIZER_FILE = "text/tokenizer.json"
+CHAT_TEMPLATE_FILE = "text/chat_template.jinja"
+SPECIAL_TOKENS_FILE = "text/special_tokens.json"  # the template's variables, such as {"bos_token": "<s>"}
+
+GraphKind = Literal["fill", "init", "prefill", "decode", "speculative"]
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    """One graph of the catalog."""
+
+    kind: GraphKind
+    batch: PositiveInt = 1  # lanes
+    width: PositiveInt = 1  # inputs of one lane, at most: a prefill chunk, or drafts + 1
+    speculation: bool | None = None  # whether it keeps up the drafter's state; None: used in either mode
+
+    @property
+    def name(self) -> str:
+        if self.kind == "prefill":
+            return f"prefill-{self.width}" + ("-drafter" if self.speculation else "")
+        if self.kind == "speculative":
+            return f"speculative-b{self.batch}-w{self.width}"
+        return f"decode-b{self.batch}" if self.kind == "decode" else self.kind
+
+    @property
+    def file(self) -> str:
+        return f"programs/{self.name}.msgpack"
+
+
+@dataclass(frozen=True, slots=True)
+class Kernel:
+    symbol: str
+    source: str  # file
+    cubin: str  # file
+    threads: PositiveInt
+    shared_bytes: NonNegativeInt
+    parameters: NonNegativeInt
+    hidden_parameters: NonNegativeInt  # null pointers that follow a launch's own arguments
+
+
+@dataclass(frozen=True, slots=True)
+class CudaTarget:
+    cuda_major: PositiveInt  # the driver must support this CUDA release
+    kernels: dict[str, Kernel]
+
+
+@dataclass(frozen=True, slots=True)
+class FileRecord:
+    size: NonNegativeInt
+    sha256: str
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    """A safetensors file of weights, stored under their buffers' names."""
+
+    file: str
+    key: str  # a hash of what its bytes were made from, by which a recompile knows that it can keep the file
+    tensors: tuple[str, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class CheckpointIdentity:
+    source: str  # a Hub id, or a folder's own name
+    revision: str | None  # the Hub's commit
+    sha256: str  # over every file that the compiler read
+
+
+@dataclass(frozen=True, slots=True)
+class Serving:
+    """What a runtime needs to know of the model and the recipe."""
+
+    dtype: DType
+    vocabulary: PositiveInt  # ids below this can be read and emitted
+    context: PositiveInt  # tokens
+    context_is_default: bool  # the recipe named no context, so the loader may lower it to what fits
+    concurrency: PositiveInt
+    drafter: str  # its kind, for people to read
+    fixed_width: PositiveInt | None  # the default policy; None: adaptive
+    eos_token_ids: tuple[NonNegativeInt, ...]
+    sampling_defaults: dict[str, int | float]  # the checkpoint's, under the names of the HTTP API
+
+
+@dataclass(frozen=True, slots=True)
+class Manifest:
+    format: str
+    format_version: int
+    name: str
+    fingerprint: str  # a hash of every input of the compile; a bundle with another one is stale
+    tools: dict[str, str]  # versions
+    recipe: dict[str, Any]  # with every default filled in
+    checkpoints: dict[str, CheckpointIdentity]  # by role: "target" or "drafter"
+    serving: Serving
+    targets: tuple[str, ...]  # "cpu", "sm_90", ...
+    catalog: tuple[Entry, ...]
+    arenas: dict[Arena, NonNegativeInt]  # bytes of one block
+    buffers: tuple[Buffer, ...]  # weights, state and frames
+    shards: tuple[Shard, ...]  # a weight in none of them is written by the `fill` program
+    cuda: dict[str, CudaTarget]
+    files: dict[str, FileRecord]  # every file but the manifest, by its relative path

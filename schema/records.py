@@ -1,0 +1,119 @@
+"""Columns of the records that the host, the ops and the kernels share. Append to them; never renumber."""
+
+from enum import IntEnum
+
+MAX_WIDTH = 8  # drafts + 1
+MAX_STOP_TOKENS = 16
+
+# Buffers in a slot or a frame that the host reads or writes.
+REQUEST = "request"  # int32[Request.SIZE]
+SETTINGS = "settings"  # float32[Setting.SIZE]
+TEXT = "text"  # int32[context]: the prompt, the output, then this round's drafts
+PAGE_TABLE = "page_table"  # int32[pages in a full context]
+LOGIT_BIAS = "logit_bias"  # float32[vocabulary], read only where Request.BIASED is set
+ORDERS = "orders"  # int32[lanes, Order.SIZE]
+COMPLETIONS = "completions"  # int32[lanes, Completion.SIZE]
+LOGITS = "logits"  # float32[rows, head rows]: the target's, in the results arena
+
+
+class Finish(IntEnum):
+    RUNNING = 0
+    STOP = 1
+    LENGTH = 2
+
+
+class Request(IntEnum):
+    """A slot's request. The host writes it at admission; from then on the device owns it."""
+
+    GENERATION = 0  # changes each time that the slot is reused
+    PROMPT = 1  # tokens
+    CONSUMED = 2  # tokens in the target's state; after prefill, text[CONSUMED] is the pending token
+    DRAFTED = 3  # tokens in the drafter's state
+    FINISH = 4
+    MAX_TOKENS = 5
+    MIN_TOKENS = 6
+    KEY_LOW = 7  # the Philox key
+    KEY_HIGH = 8
+    COUPLED = 9  # 1: accept by shared noise; 0: by rejection sampling
+    TOP_K = 10  # 0: off
+    BIASED = 11
+    STOP_TOKENS = 16  # MAX_STOP_TOKENS ids, padded with -1
+    SIZE = 32
+
+
+class Setting(IntEnum):
+    TEMPERATURE = 0
+    TOP_P = 1
+    MIN_P = 2
+    REPETITION_PENALTY = 3
+    PRESENCE_PENALTY = 4
+    FREQUENCY_PENALTY = 5
+    SIZE = 8
+
+
+class Order(IntEnum):
+    """What the host asks of one lane of a program."""
+
+    SLOT = 0  # -1: padding
+    GENERATION = 1
+    INPUTS = 2  # at most this many: a prefill chunk, or the pending token and its drafts
+    SIZE = 4
+
+
+class Completion(IntEnum):
+    """What one lane of a program did."""
+
+    SLOT = 0  # -1: nothing, because the lane was padding or its request had ended
+    GENERATION = 1
+    CONSUMED = 2
+    DRAFTED = 3
+    FINISH = 4
+    OFFERED = 5  # drafts verified
+    ACCEPTED = 6  # drafts emitted
+    EMITTED = 7
+    NEXT_MATCH = 8  # length of the match that the next copy would continue; 0: no match; -1: not a copy drafter
+    TOKENS = 16  # MAX_WIDTH emitted ids, padded with -1
+    DRAFTS = 24  # MAX_WIDTH offered ids, padded with -1
+    SIZE = 32
+
+
+class Span(IntEnum):
+    """A lane's stretch of its slot's text, once its order has been held against its request."""
+
+    SLOT = 0  # -1: idle
+    START = 1
+    INPUTS = 2  # 0 when idle
+    DRAFTED = 3
+    SAMPLES = 4  # 1 if a token follows the last input; 0 in the middle of a prompt
+    SIZE = 8
+
+
+class Row(IntEnum):
+    """One packed row: a token, and the request to which it belongs."""
+
+    TOKEN = 0
+    SLOT = 1
+    POSITION = 2
+    LANE = 3
+    DEPTH = 4  # drafts up to and including this row's token
+    CELL = 5  # DEPTH * lanes + LANE: where the sampler keeps this row's distribution
+    DRAFT = 6  # the draft that this row verifies, or -1
+    SIZE = 8
+
+
+class Lane(IntEnum):
+    """Where one request's rows lie among the packed rows."""
+
+    SLOT = 0
+    FIRST_ROW = 1
+    ROWS = 2
+    POSITION = 3  # of the first row
+    SIZE = 4
+
+
+class Stream(IntEnum):
+    """Independent random streams under one request's key."""
+
+    TARGET = 0
+    DRAFT = 1
+    ACCEPT = 2

@@ -1,0 +1,1 @@
+"""Text and HTTP: everything between a user's words and the engine's tokens."""
