@@ -1,0 +1,73 @@
+"""Tiny random checkpoints and recipes, made on the spot."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import torch
+import yaml
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM
+
+FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
+
+TINY_CONFIG = {
+    "hidden_size": 64,
+    "intermediate_size": 160,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 300,
+    "max_position_embeddings": 512,
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "pad_token_id": None,
+}
+# Qwen3's heads are not hidden / heads wide, in its real checkpoints too.
+FAMILY_CONFIG = {"mistral": {"sliding_window": None}, "qwen3": {"head_dim": 32}}
+
+SPECIAL_TOKENS = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")  # ids 0, 1 and 2; the 256 bytes follow
+CHATML = (
+    "{% for message in messages %}<|im_start|>{{ message['role'] }}\n{{ message['content'] }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+
+
+def tiny_checkpoint(folder: Path, family: str, *, seed: int = 0, tokenizer: bool = False, **config: Any) -> Path:
+    """Saves a float32 model. Its tokenizer has 259 tokens, so with one the head's last 41 rows are padding."""
+    settings = AutoConfig.for_model(family, **TINY_CONFIG | FAMILY_CONFIG.get(family, {}) | config)
+    model = AutoModelForCausalLM.from_config(settings)
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            noise = torch.randn(parameter.shape, generator=generator)
+            if parameter.dim() == 2:
+                parameter.copy_(noise * 1.5 / parameter.shape[1] ** 0.5)  # logits with a deviation near 1.5
+            else:
+                parameter.copy_(noise * 0.2 + ("norm" in name))
+    model.save_pretrained(folder)
+    if tokenizer:
+        write_tokenizer(folder)
+    return folder
+
+
+def write_tokenizer(folder: Path) -> None:
+    tokens = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(list(SPECIAL_TOKENS))
+    tokenizer.save(str(folder / "tokenizer.json"))
+    settings = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "bos_token": "<|im_start|>",
+        "eos_token": "<|im_end|>",
+        "chat_template": CHATML,
+    }
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+
+
+def write_recipe(path: Path, **fields: Any) -> Path:
+    """Paths and tuples may stand anywhere among the fields."""
+    path.write_text(yaml.safe_dump(json.loads(json.dumps(fields, default=str)), sort_keys=False))
+    return path
