@@ -1,0 +1,121 @@
+"""The checks that are quick enough for every load. Each yields faults that read after a file's name."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
+
+from recipec.schema.arena_check import alignment_faults, named_by
+from recipec.schema.buffers import ALIGNMENT, INDEXED_ARENAS, Buffer
+from recipec.schema.manifest import Entry, Kernel, Manifest, Shard
+from recipec.schema.program import Launch, Program
+from recipec.schema.shards import STORED_DTYPES, StoredTensor
+from recipec.schema.targets import CPU, TARGETS
+
+_INT32 = range(-(2**31), 2**31)
+_GRID_LIMITS = (2**31 - 1, 65535, 65535)
+
+
+def is_safe_path(relative: str) -> bool:
+    """Whether the path stays below the folder to which it is joined, on any system."""
+    plain = relative.isprintable() and "\\" not in relative and ":" not in relative
+    return plain and all(part not in ("", ".", "..") for part in relative.split("/"))
+
+
+def manifest_faults(manifest: Manifest) -> Iterator[str]:
+    for relative in manifest.files:
+        if not is_safe_path(relative):
+            yield f"the path {relative!r} is not a plain path inside the bundle"
+    for relative in _needed_files(manifest):
+        if relative not in manifest.files:
+            yield f"it refers to {relative!r}, which is not in its list of files"
+    for target in manifest.targets:
+        if target not in TARGETS:
+            yield f"target {target} is not one of {', '.join(TARGETS)}"
+        elif target != CPU and target not in manifest.cuda:
+            yield f"target {target} has no kernels"
+    for target in manifest.cuda:
+        if target == CPU or target not in manifest.targets:
+            yield f"it has kernels for {target}, which is not one of its CUDA targets"
+    for arena, size in manifest.arenas.items():
+        if size % ALIGNMENT and (arena in INDEXED_ARENAS or arena == "frames"):
+            yield f"a block of the {arena} arena has {size} bytes, which is not a multiple of {ALIGNMENT}"
+    yield from repeats("graph", (entry.name for entry in manifest.catalog))
+    yield from repeats("buffer", (buffer.name for buffer in manifest.buffers))
+    yield from _bounds_faults(manifest, manifest.buffers)
+    yield from alignment_faults(manifest.buffers)
+    stored = [name for shard in manifest.shards for name in shard.tensors]
+    yield from repeats("stored weight", stored)
+    weights = {buffer.name for buffer in manifest.buffers if buffer.arena == "weights"}
+    yield from (f"a shard stores {name}, which is not a weight" for name in stored if name not in weights)
+
+
+def program_faults(manifest: Manifest, entry: Entry, program: Program) -> Iterator[str]:
+    """What would make a device fail, or touch memory outside its arenas."""
+    if program.name != entry.name:
+        yield f"it holds the program {program.name}, not {entry.name}"
+    names = [buffer.name for buffer in (*manifest.buffers, *program.buffers)]
+    known = set(names)
+    if len(known) < len(names):
+        yield from repeats("buffer", names)
+    yield from _bounds_faults(manifest, program.buffers)
+    yield from alignment_faults(program.buffers)
+    for index, op in enumerate(program.ops):
+        for name in sorted(named_by(op) - known):
+            yield f"op {index} ({op.name}) names the unknown buffer {name}"
+    for target, cuda in manifest.cuda.items():
+        if target not in program.launches:
+            yield f"it has no launches for {target}"
+        for index, launch in enumerate(program.launches.get(target, ())):
+            if fault := _launch_fault(launch, cuda.kernels, known, len(program.ops)):
+                yield f"{target} launch {index} {fault}"
+
+
+def shard_faults(shard: Shard, header: Mapping[str, StoredTensor], buffers: Mapping[str, Buffer]) -> Iterator[str]:
+    for name in shard.tensors:
+        stored, buffer = header.get(name), buffers.get(name)
+        if stored is None:
+            yield f"it lacks the tensor {name}"
+        elif buffer is None:
+            yield f"tensor {name} has no buffer"
+        elif (stored.dtype, stored.shape) != (STORED_DTYPES[buffer.dtype], buffer.shape):
+            expected = f"{STORED_DTYPES[buffer.dtype]} {list(buffer.shape)}"
+            yield f"tensor {name} is {stored.dtype} {list(stored.shape)}, and the manifest says {expected}"
+        elif stored.size != buffer.size:
+            yield f"tensor {name} has {stored.size} bytes, and its shape needs {buffer.size}"
+
+
+def repeats(noun: str, names: Iterable[str]) -> Iterator[str]:
+    return (f"{noun} {name} is declared twice" for name, count in Counter(names).items() if count > 1)
+
+
+def _needed_files(manifest: Manifest) -> Iterator[str]:
+    yield from (entry.file for entry in manifest.catalog)
+    yield from (shard.file for shard in manifest.shards)
+    for cuda in manifest.cuda.values():
+        for kernel in cuda.kernels.values():
+            yield from (kernel.source, kernel.cubin)
+
+
+def _bounds_faults(manifest: Manifest, buffers: Iterable[Buffer]) -> Iterator[str]:
+    for buffer in buffers:
+        size = manifest.arenas.get(buffer.arena, 0)
+        if buffer.end > size:
+            yield f"buffer {buffer.name} ends at byte {buffer.end}, and the {buffer.arena} arena has {size}"
+
+
+def _launch_fault(launch: Launch, kernels: Mapping[str, Kernel], buffers: set[str], ops: int) -> str | None:
+    kernel = kernels.get(launch.kernel)
+    if kernel is None:
+        return f"names the unknown kernel {launch.kernel}"
+    if launch.op >= ops:
+        return f"belongs to op {launch.op}, but there are {ops} ops"
+    if len(launch.arguments) != kernel.parameters:
+        return f"has {len(launch.arguments)} arguments, and kernel {launch.kernel} takes {kernel.parameters}"
+    if any(blocks > limit for blocks, limit in zip(launch.grid, _GRID_LIMITS, strict=True)):
+        return f"has the grid {launch.grid}, and CUDA allows {_GRID_LIMITS}"
+    for argument in launch.arguments:
+        if isinstance(argument, str):
+            if argument not in buffers:
+                return f"names the unknown buffer {argument}"
+        elif argument not in _INT32:
+            return f"has the argument {argument}, which is not an int32"
+    return None
