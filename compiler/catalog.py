@@ -1,0 +1,104 @@
+"""Which graphs a bundle holds."""
+
+from recipec.compiler.recipe import MAX_SPECULATIVE_TOKENS, Recipe, Shape
+from recipec.compiler.recipe_yaml import Origin
+from recipec.compiler.wording import listed
+from recipec.schema.buffers import PAGE_TOKENS, pages_for
+from recipec.schema.errors import RecipeError
+from recipec.schema.manifest import Entry
+from recipec.schema.records import MAX_WIDTH
+
+DEFAULT_MAX_WIDTH = {"none": 1, "copy": MAX_WIDTH, "draft_model": 6}
+
+
+def batch_sizes(concurrency: int) -> tuple[int, ...]:
+    return tuple(2**power for power in range((concurrency - 1).bit_length() + 1))
+
+
+def prefill_buckets(asked: tuple[int, ...], context: int) -> tuple[int, ...]:
+    return tuple(sorted({min(rows, pages_for(context) * PAGE_TOKENS) for rows in asked}))
+
+
+def settle_shapes(
+    recipe: Recipe, origin: Origin, *, draft_tokens: int | None = None, token_capacity: int | None = None
+) -> Recipe:
+    """The recipe with its widths and every speculative shape written out. The two options override it."""
+    _check_options(recipe, draft_tokens, token_capacity)
+    widths, fixed_width = _widths(recipe), recipe.drafter.fixed_width
+    batches = batch_sizes(recipe.capacities.concurrency)
+    capacity = token_capacity or recipe.capacities.speculative_tokens
+    if fixed_width and fixed_width not in widths:
+        raise origin.error(("drafter", "fixed_width"), f"is {fixed_width}; use one of the widths, {listed(widths)}")
+    if recipe.drafter.kind != "none":
+        _check_shapes(recipe, origin, widths, max(capacity, recipe.capacities.speculative_tokens))
+    if draft_tokens is not None:
+        widths = tuple(range(1, draft_tokens + 2))
+        fixed_width = fixed_width and min(fixed_width, widths[-1])
+
+    asked = recipe.speculative_shapes
+    grid = [Shape(batch=batch, width=width) for batch in batches for width in widths if recipe.drafter.kind != "none"]
+    shapes = tuple(
+        shape
+        for shape in grid
+        if shape.width == 1 or (shape.batch * shape.width <= capacity and (asked is None or shape in asked))
+    )
+    if fixed_width and fixed_width > 1 and all(shape.width != fixed_width for shape in shapes):
+        raise origin.error(
+            ("drafter", "fixed_width"),
+            f"is {fixed_width}, but no graph has that width; see speculative_shapes and capacities.speculative_tokens",
+        )
+    settled = {
+        "widths": widths,
+        "speculative_shapes": shapes,
+        "drafter": recipe.drafter.model_copy(update={"fixed_width": fixed_width}),
+        "capacities": recipe.capacities.model_copy(update={"speculative_tokens": capacity}),
+    }
+    return recipe.model_copy(update=settled)
+
+
+def build_catalog(recipe: Recipe, *, mtp_only: bool = False) -> tuple[Entry, ...]:
+    """The graphs of a recipe whose shapes and prefill buckets are settled."""
+    drafts = recipe.drafter.kind != "none"
+    if mtp_only and not drafts:
+        raise RecipeError("--mtp-only leaves no graphs, since drafter.kind is none; drop the option or name a drafter")
+    entries = [Entry("fill")] if "random" in (recipe.model.weights, recipe.drafter.weights) else []
+    entries.append(Entry("init"))
+    if not mtp_only:
+        entries += [Entry("prefill", 1, rows, False) for rows in recipe.capacities.prefill]
+        entries += [Entry("decode", batch, 1, False) for batch in batch_sizes(recipe.capacities.concurrency)]
+    if drafts:
+        entries += [Entry("prefill", 1, rows, True) for rows in recipe.capacities.prefill]
+        entries += [Entry("speculative", shape.batch, shape.width, True) for shape in recipe.speculative_shapes or ()]
+    return tuple(entries)
+
+
+def _widths(recipe: Recipe) -> tuple[int, ...]:
+    if recipe.drafter.kind != "none":
+        if recipe.widths:
+            return recipe.widths
+        if recipe.speculative_shapes is not None:
+            return tuple(sorted({1} | {shape.width for shape in recipe.speculative_shapes}))
+    return tuple(range(1, DEFAULT_MAX_WIDTH[recipe.drafter.kind] + 1))
+
+
+def _check_options(recipe: Recipe, draft_tokens: int | None, token_capacity: int | None) -> None:
+    if draft_tokens is not None and not 0 <= draft_tokens < MAX_WIDTH:
+        raise RecipeError(f"--draft-tokens is {draft_tokens}; use a number from 0 to {MAX_WIDTH - 1}")
+    if draft_tokens and recipe.drafter.kind == "none":
+        raise RecipeError(f"--draft-tokens is {draft_tokens}, but drafter.kind is none; use 0, or name a drafter")
+    if token_capacity is not None and not 1 <= token_capacity <= MAX_SPECULATIVE_TOKENS:
+        raise RecipeError(
+            f"--speculative-token-capacity is {token_capacity}; use a number from 1 to {MAX_SPECULATIVE_TOKENS}"
+        )
+
+
+def _check_shapes(recipe: Recipe, origin: Origin, widths: tuple[int, ...], capacity: int) -> None:
+    batches = batch_sizes(recipe.capacities.concurrency)
+    for index, shape in enumerate(recipe.speculative_shapes or ()):
+        key = ("speculative_shapes", index)
+        if shape.batch not in batches:
+            raise origin.error((*key, "batch"), f"is {shape.batch}; this concurrency allows {listed(batches)}")
+        if shape.width not in widths:
+            raise origin.error((*key, "width"), f"is {shape.width}; use one of the widths, {listed(widths)}")
+        if shape.width > 1 and (rows := shape.batch * shape.width) > capacity:
+            raise origin.error(key, f"has {rows} rows; raise capacities.speculative_tokens from {capacity} to {rows}")

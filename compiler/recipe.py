@@ -1,0 +1,214 @@
+"""The recipe: what a user asks for. Defaults that depend on the checkpoint are settled in `resolve`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails
+
+from recipec.compiler.recipe_values import as_list, choice, count, expand_ranges, folder_name, includes_one, increasing
+from recipec.compiler.recipe_yaml import Key, Origin, read_yaml
+from recipec.compiler.wording import listed, shown, suggestion
+from recipec.schema.buffers import PAGE_TOKENS
+from recipec.schema.errors import RecipeError
+from recipec.schema.manifest import MANIFEST_FILE
+from recipec.schema.records import MAX_WIDTH
+
+MAX_CONCURRENCY = 256
+MAX_CONTEXT = 2**24
+MAX_PREFILL = 16_384
+MAX_SPECULATIVE_TOKENS = MAX_CONCURRENCY * MAX_WIDTH
+
+DrafterKind = Literal["none", "copy", "draft_model"]
+Precision = Literal["auto", "float32", "bfloat16"]
+WeightSource = Literal["checkpoint", "random"]
+
+_Width = Annotated[int, count(1, MAX_WIDTH)]
+_Bucket = Annotated[int, count(PAGE_TOKENS, MAX_PREFILL, step=PAGE_TOKENS)]
+_Widths = Annotated[
+    tuple[_Width, ...], BeforeValidator(expand_ranges), AfterValidator(increasing), AfterValidator(includes_one)
+]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_empty_keys(cls, fields: Any) -> Any:
+        if not isinstance(fields, dict):
+            return fields
+        # An empty kind stays, to be refused: it could mean none or the default.
+        optional = cls.model_fields.keys() - {"kind"}
+        return {key: value for key, value in fields.items() if value is not None or key not in optional}
+
+
+class ModelSource(_Section):
+    checkpoint: str | None = None
+    revision: str | None = None
+    weights: Annotated[WeightSource, choice(*get_args(WeightSource))] = "checkpoint"
+    config: dict[str, Any] = {}
+
+
+class TargetModel(ModelSource):
+    dtype: Annotated[Precision, choice(*get_args(Precision), aliases={"fp32": "float32", "bf16": "bfloat16"})] = "auto"
+
+
+class Drafter(ModelSource):
+    kind: Annotated[DrafterKind, choice(*get_args(DrafterKind), later=("mtp", "dspark", "eagle3", "dflash"))] = "copy"
+    fixed_width: _Width | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _infer_kind(cls, fields: Any) -> Any:
+        if isinstance(fields, str):
+            return {"kind": fields}
+        if isinstance(fields, dict) and (fields.get("checkpoint") or fields.get("config")):
+            return {"kind": "draft_model"} | fields
+        return fields
+
+
+class Capacities(_Section):
+    concurrency: Annotated[int, count(1, MAX_CONCURRENCY)] = 4
+    context: Annotated[int, count(2, MAX_CONTEXT)] | None = None
+    prefill: Annotated[tuple[_Bucket, ...], BeforeValidator(as_list), AfterValidator(increasing)] = (64, 512, 4096)
+    speculative_tokens: Annotated[int, count(1, MAX_SPECULATIVE_TOKENS)] = 128
+
+
+class Shape(_Section):
+    batch: Annotated[int, count(1, MAX_CONCURRENCY)]
+    width: _Width
+
+
+class Parallel(_Section):
+    tensor: Annotated[int, count(1, 64)] = 1
+
+
+def _checkpoint_alone(value: Any) -> Any:
+    return {"checkpoint": value} if isinstance(value, str) else value
+
+
+def _auto_or_shapes(value: Any) -> Any:
+    if isinstance(value, str) and value.lower() == "auto":
+        return None
+    if not isinstance(value, list | tuple):
+        raise ValueError("use auto, or a list such as [{batch: 1, width: 6}, {batch: 4, width: 3}]")
+    return value
+
+
+class Recipe(_Section):
+    name: Annotated[str, AfterValidator(folder_name)]
+    model: Annotated[TargetModel, BeforeValidator(_checkpoint_alone)]
+    drafter: Drafter = Drafter()
+    widths: _Widths | None = None
+    capacities: Capacities = Capacities()
+    speculative_shapes: Annotated[tuple[Shape, ...] | None, BeforeValidator(_auto_or_shapes)] = None  # None: auto
+    parallel: Parallel = Parallel()
+
+
+_SECTIONS: dict[str, type[_Section]] = {
+    "": Recipe,
+    "model": TargetModel,
+    "drafter": Drafter,
+    "capacities": Capacities,
+    "speculative_shapes": Shape,
+    "parallel": Parallel,
+}
+
+
+@dataclass(frozen=True)
+class RecipeFile:
+    recipe: Recipe
+    origin: Origin
+    folder: Path  # checkpoint folders are relative to this
+
+
+def open_recipe(source: str | Path) -> RecipeFile:
+    """Reads a recipe file, or makes the default recipe for a checkpoint folder or a Hub id."""
+    path = user_path(str(source))
+    try:
+        exists, is_folder = path.exists(), path.is_dir()
+        is_bundle = is_folder and (path / MANIFEST_FILE).exists() and not (path / "config.json").exists()
+    except OSError as error:
+        raise RecipeError(f"{source} cannot be read: {error.strerror}") from None
+    if is_bundle:
+        raise RecipeError(f"{source} is a compiled bundle; give a recipe, a checkpoint folder or a Hub id")
+    if is_folder or not (exists or path.suffix.lower() in (".yaml", ".yml")):
+        return _checked({"name": own_name(path), "model": {"checkpoint": str(source)}}, Origin(str(source)), Path())
+    fields, origin = read_yaml(path)
+    if not isinstance(fields, dict):
+        raise origin.error((), f"is {shown(fields)}; it needs at least `model: {{checkpoint: HUB_ID_OR_FOLDER}}`")
+    return _checked(fields | {"name": fields.get("name") or path.stem}, origin, path.parent)
+
+
+def user_path(text: str) -> Path:
+    try:
+        return Path(text).expanduser()
+    except RuntimeError:  # no such user, so the tilde is part of a name
+        return Path(text)
+
+
+def own_name(path: Path) -> str:
+    """The last part of a path. A link keeps its own name, and `.` gets its folder's."""
+    return path.resolve().name if path.name in ("", "..") else path.name
+
+
+def _checked(fields: dict[str, Any], origin: Origin, folder: Path) -> RecipeFile:
+    try:
+        recipe = Recipe.model_validate(fields)
+    except ValidationError as error:
+        # A misspelt key also makes the right one missing, and the misspelling is the more useful news.
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        raise origin.error(fault["loc"], _complaint(fault)) from None
+    if recipe.parallel.tensor > 1:
+        complaint = f"is {recipe.parallel.tensor}; tensor parallelism is not implemented, so use 1"
+        raise origin.error(("parallel", "tensor"), complaint)
+    _check_source(recipe.model, "model", origin)
+    if recipe.drafter.kind == "draft_model":
+        _check_source(recipe.drafter, "drafter", origin)
+    elif unused := [
+        key for key, field in ModelSource.model_fields.items() if getattr(recipe.drafter, key) != field.default
+    ]:
+        complaint = f"is set, but kind {recipe.drafter.kind} has no model; remove it, or use kind draft_model"
+        raise origin.error(("drafter", unused[0]), complaint)
+    return RecipeFile(recipe, origin, folder)
+
+
+def _check_source(source: ModelSource, section: str, origin: Origin) -> None:
+    if source.checkpoint:
+        return
+    if source.weights != "random" or not source.config:
+        complaint = "is missing; give a Hub id or a folder, or else `weights: random` with a config"
+        raise origin.error((section, "checkpoint"), complaint)
+    if source.revision:
+        raise origin.error((section, "revision"), "is set, but there is no checkpoint; remove it")
+
+
+def _complaint(fault: ErrorDetails) -> str:
+    key, found = fault["loc"], f"is {shown(fault['input'])}"
+    match fault["type"]:
+        case "extra_forbidden":
+            return f"is not a known key; {_key_advice(key)}"
+        case "missing":
+            example = "`model: {checkpoint: HUB_ID_OR_FOLDER}`" if key == ("model",) else "both batch and width"
+            return f"is missing; give {example}"
+        case "value_error":
+            return f"{found}; {fault['ctx']['error']}"
+        case "model_type":
+            return f"{found}; it takes the keys {listed(_SECTIONS[str(key[0])].model_fields, 'and')}"
+        case "dict_type":
+            return f"{found}; use `key: value` pairs"
+        case "tuple_type":
+            return f"{found}; use a list of numbers"
+        case _:
+            return f"{found}; use a single piece of text"
+
+
+def _key_advice(key: Key) -> str:
+    homes = [
+        f"under {name}" if name else "at the top level" for name, s in _SECTIONS.items() if key[-1] in s.model_fields
+    ]
+    if homes:
+        return f"it belongs {listed(homes)}"
+    return suggestion(key[-1], _SECTIONS[str(key[0]) if len(key) > 1 else ""].model_fields)

@@ -1,0 +1,140 @@
+"""A recipe's YAML as plain values, with the line of each."""
+
+import codecs
+import json
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from recipec.schema.errors import RecipeError
+
+MAX_BYTES = 65_536
+MAX_VALUES = 10_000  # with aliases expanded
+MAX_DEPTH = 16
+
+Key = tuple[str | int, ...]
+
+_TAG = "tag:yaml.org,2002:"
+_PLAIN_TAGS = {_TAG + name for name in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value")}
+_NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a recipe's values came from, for error messages."""
+
+    name: str
+    lines: dict[Key, int] = field(default_factory=dict)
+
+    def place(self, key: Key) -> str:
+        """The file and line of a key, or of its nearest parent if it was left out."""
+        known = (key[:length] for length in range(len(key), 0, -1) if key[:length] in self.lines)
+        return next((f"{self.name}:{self.lines[parent]}" for parent in known), self.name)
+
+    def error(self, key: Key, complaint: str) -> RecipeError:
+        dotted = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")
+        return RecipeError(f"{self.place(key)}: {dotted or 'the recipe'} {complaint}")
+
+
+def read_yaml(path: Path) -> tuple[Any, Origin]:
+    """Scalars stay text, since YAML's guesses spoil a revision such as 0123; only those under `config` are typed."""
+    text = _read_text(path)
+    try:
+        root = yaml.compose(text, yaml.SafeLoader)
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(path, text, error) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise RecipeError(f"{path}:{line}: this line holds a control character; a recipe is YAML text") from None
+    except RecursionError:
+        raise RecipeError(f"{path}: the recipe is nested more than {MAX_DEPTH} deep") from None
+    reader = _NodeReader(Origin(str(path)))
+    return (None if root is None else reader.value(root, ())), reader.origin
+
+
+def decode_text(data: bytes) -> str:
+    """UTF-8, or whatever a byte order mark announces."""
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        return data.decode("utf-32")
+    return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+
+
+def _read_text(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise RecipeError(f"{path} cannot be read: {error.strerror}") from None
+    if len(data) > MAX_BYTES:
+        raise RecipeError(f"{path} is over {MAX_BYTES // 1024} KiB, too large for a recipe; give a YAML file")
+    try:
+        text = decode_text(data)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise RecipeError(f"{path}:{line}: this line is not UTF-8 text; save the recipe as UTF-8") from None
+    # Text pasted from a web page brings no-break spaces, and editors leave tabs at the ends of lines.
+    return "\n".join(line.rstrip(" \t") for line in re.split(r"\r\n?|\n", text.replace("\xa0", " ")))
+
+
+def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> RecipeError:
+    mark = error.problem_mark
+    if mark is None or (mark.index >= len(text.rstrip()) and error.context_mark):
+        mark = error.context_mark  # an unclosed quote or bracket is only noticed at the end of the file
+    line = mark.line if mark else 0
+    if "\t" in text.split("\n")[line : line + 1][0]:
+        return RecipeError(f"{path}:{line + 1}: this line holds a tab, which YAML does not allow; use spaces")
+    reason = ", ".join(filter(None, (error.context, error.problem)))
+    return RecipeError(f"{path}:{line + 1}: this is not valid YAML ({reason}); check the indentation and colons")
+
+
+class _NodeReader:
+    def __init__(self, origin: Origin) -> None:
+        self.origin = origin
+        self._values = 0
+
+    def value(self, node: yaml.Node, key: Key, depth: int = 0) -> Any:
+        self._values += 1
+        if self._values > MAX_VALUES or depth > MAX_DEPTH:
+            raise self.origin.error(key[:1], f"expands beyond {MAX_VALUES} values or {MAX_DEPTH} levels")
+        if node.tag not in _PLAIN_TAGS:
+            raise self.origin.error(key, f"has the tag {node.tag.replace(_TAG, '!!')}; use a plain value")
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, key, depth + 1)
+        if isinstance(node, yaml.SequenceNode):
+            self.origin.lines.update({(*key, index): item.start_mark.line + 1 for index, item in enumerate(node.value)})
+            return [self.value(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
+        if node.tag == _TAG + "null":
+            return None
+        return _config_scalar(node) if key[1:2] == ("config",) else node.value.strip()
+
+    def _mapping(self, node: yaml.MappingNode, key: Key, depth: int) -> dict[str, Any]:
+        merged: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for name_node, value_node in node.value:
+            line = name_node.start_mark.line + 1
+            if name_node.tag == _TAG + "merge" and isinstance(value_node, yaml.MappingNode):
+                merged = self.value(value_node, key, depth) | merged
+                continue
+            if not isinstance(name_node, yaml.ScalarNode):
+                raise RecipeError(f"{self.origin.name}:{line}: a key must be a plain word")
+            name = name_node.value
+            first_line = self.origin.lines.get((*key, name))
+            self.origin.lines[*key, name] = line
+            if name in own:
+                raise self.origin.error((*key, name), f"is repeated; keep this one or the one on line {first_line}")
+            own[name] = self.value(value_node, (*key, name), depth)
+        return merged | own
+
+
+def _config_scalar(node: yaml.Node) -> Any:
+    """What the value would be in config.json. PyYAML by itself reads 1e-5 as text."""
+    text = node.value.strip()
+    if len(text) < 32 and _NUMBER.fullmatch(text):
+        digits = text.replace("_", "")
+        return int(digits) if digits.lstrip("+-").isdigit() else float(digits)
+    if node.tag == _TAG + "bool":
+        return text.lower() in ("true", "yes", "on")
+    return json.loads(text.lower()) if text.lower() in ("true", "false") else text
