@@ -45,7 +45,7 @@ class Bundle:
     def stored_weights(self) -> dict[str, StoredTensor]:
         """Where each stored weight lies, by buffer name. Shards are not hashed: that would double the time to load."""
         buffers = {buffer.name: buffer for buffer in self.manifest.buffers}
-        weights = {}
+        weights: dict[str, StoredTensor] = {}
         with _remedied():
             for shard in self.manifest.shards:
                 header = self.header(shard)
