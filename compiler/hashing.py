@@ -1,0 +1,66 @@
+"""Content hashes of values and of large files."""
+
+import hashlib
+import json
+import os
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic_core import to_jsonable_python
+
+from recipec.codegen.cache import cache_folder
+from recipec.schema.codec import record_of_file
+from recipec.schema.manifest import FileRecord
+
+_CHUNK_BYTES = 2**22
+_MAX_THREADS = 16
+_SETTLED_SECONDS = 2  # the coarsest file clock; a younger file could change again under the same timestamp
+
+_Item = TypeVar("_Item")
+_Result = TypeVar("_Result")
+
+
+def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+    """Threads suffice: hashing, file I/O and dtype conversion all release the interpreter's lock."""
+    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+        return list(pool.map(work, items))
+
+
+def digest_of(value: Any) -> str:
+    return hashlib.sha256(json.dumps(to_jsonable_python(value), sort_keys=True).encode()).hexdigest()
+
+
+def file_matches(path: Path, record: FileRecord) -> bool:
+    try:
+        return path.stat().st_size == record.size and record_of_file(path) == record
+    except OSError:
+        return False
+
+
+def remembered_digest(path: Path, on_bytes: Callable[[int], None]) -> str:
+    """A file's SHA-256, read again only if the file has been touched since last time."""
+    status = path.stat()
+    # The change time also betrays a copy that kept the size and the modification time.
+    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    memo = cache_folder() / "digests" / hashlib.sha256(bytes(path.resolve())).hexdigest()
+    with suppress(OSError, ValueError):
+        old_stamp, old_digest = json.loads(memo.read_bytes())
+        if old_stamp == stamp:
+            on_bytes(status.st_size)
+            return str(old_digest)
+
+    settled = time.time() - status.st_mtime > _SETTLED_SECONDS
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+            on_bytes(len(chunk))
+    if settled:
+        with suppress(OSError):  # a read-only cache costs only time
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            memo.write_text(json.dumps([stamp, digest.hexdigest()]))
+    return digest.hexdigest()

@@ -1,0 +1,92 @@
+"""One commit of a Hugging Face repository, fetched file by file, or from the cache when the Hub is out of reach."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
+
+from recipec.schema.errors import CheckpointError
+
+_TIMEOUT_SECONDS = 10
+_CONFIG = "config.json"
+
+
+class HubFiles:
+    def __init__(self, repo: str, revision: str | None, progress: bool) -> None:
+        self.label = self.name = repo
+        self.revision: str | None = revision
+        self._progress = progress
+        self._outage: Exception | None = None
+        try:
+            info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
+        except Exception as error:  # the HTTP library, and so its errors, differ between releases of the Hub's client
+            cached = try_to_load_from_cache(repo, _CONFIG, revision=revision)
+            if not isinstance(cached, str):
+                raise self._failure(error) from None
+            self._outage, self._snapshot = error, Path(cached).parent
+            self.revision = self._snapshot.name
+            self.names = frozenset(path.name for path in self._snapshot.iterdir() if path.is_file())
+            return
+        self.names = frozenset(file.rfilename for file in info.siblings or ())
+        if _CONFIG in self.names:
+            # Asking by branch records its commit in the cache, which is how it is found again offline.
+            self._snapshot = self._download(_CONFIG).parent
+            self.revision = self._snapshot.name
+
+    def fetch(self, name: str) -> Path:
+        if (self._snapshot / name).is_file():
+            return self._snapshot / name
+        if self._outage:
+            raise self._failure(self._outage)
+        return self._download(name)
+
+    def explain_absence(self) -> None:
+        """Offline, a file that is not listed may only be missing from the cache."""
+        if self._outage:
+            raise self._failure(self._outage)
+
+    def _download(self, name: str) -> Path:
+        try:
+            with _bars(self._progress):
+                return Path(hf_hub_download(self.name, name, revision=self.revision))
+        except errors.RemoteEntryNotFoundError:
+            raise CheckpointError(f"{self.label} has no {name}") from None
+        except Exception as error:
+            raise self._failure(error) from None
+
+    def _failure(self, error: Exception) -> CheckpointError:
+        log_in = "log in with `hf auth login` or set HF_TOKEN"
+        if isinstance(error, errors.GatedRepoError):
+            return CheckpointError(f"{self.label} is gated: accept its terms on its Hub page, then {log_in}")
+        if isinstance(error, errors.RevisionNotFoundError):
+            return CheckpointError(f"{self.label} has no revision {self.revision}; use a branch, a tag or a commit")
+        if isinstance(error, errors.RepositoryNotFoundError):
+            return CheckpointError(
+                f"{self.label} is neither a folder nor a model on the Hub; check the spelling, or if it is private, "
+                + log_in
+            )
+        if isinstance(error, errors.HfHubHTTPError) and error.response.status_code in (401, 403):
+            status = error.response.status_code
+            return CheckpointError(f"the Hub refused {self.label} (HTTP {status}); check the spelling, or {log_in}")
+        if isinstance(error, OSError) and error.errno and not isinstance(error, ConnectionError | TimeoutError):
+            return CheckpointError(f"{self.label} cannot be saved in the Hub cache: {error.strerror}; see HF_HOME")
+        offline = isinstance(error, errors.OfflineModeIsEnabled)
+        reason = "HF_HUB_OFFLINE is set" if offline else str(error).partition("\n")[0] or type(error).__name__
+        return CheckpointError(
+            f"{self.label} is not a folder, is not all in the cache, and the Hub cannot be reached ({reason}); "
+            "try again online, or name a checkpoint folder"
+        )
+
+
+@contextmanager
+def _bars(wanted: bool) -> Iterator[None]:
+    hide = not wanted and not are_progress_bars_disabled()
+    if hide:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if hide:
+            enable_progress_bars()

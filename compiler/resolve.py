@@ -1,0 +1,171 @@
+"""Holds a recipe against its checkpoints and settles every default. No weights are read or downloaded here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from recipec.compiler.catalog import build_catalog, prefill_buckets
+from recipec.compiler.checkpoint import CONFIG_FILE, Checkpoint, open_checkpoint
+from recipec.compiler.checkpoint_text import GENERATION_FILE, Text, eos_token_ids, read_text, sampling_defaults
+from recipec.compiler.models import Model, open_model
+from recipec.compiler.models.dense_config import CONFIG_KEYS
+from recipec.compiler.progress import Reporter
+from recipec.compiler.recipe import ModelSource, Recipe, RecipeFile
+from recipec.compiler.recipe_yaml import Origin
+from recipec.compiler.spec import ModelSpec, Spec
+from recipec.compiler.wording import closest, listed, shown
+from recipec.schema.buffers import DType
+from recipec.schema.errors import CheckpointError, RecipeError
+from recipec.schema.manifest import Serving
+from recipec.schema.records import MAX_STOP_TOKENS
+from recipec.schema.targets import CPU, TARGETS
+
+_KNOWN_CONFIG_KEYS = (*CONFIG_KEYS, "bos_token_id", "eos_token_id", "pad_token_id")
+
+
+@dataclass(frozen=True)
+class OpenedModel:
+    spec: ModelSpec
+    model: Model
+    checkpoint: Checkpoint | None
+    text: Text | None
+
+
+@dataclass(frozen=True)
+class Resolved:
+    recipe: Recipe  # with every default filled in, and no path
+    spec: Spec
+    serving: Serving
+    models: tuple[OpenedModel, ...]  # the target, then any draft model
+
+
+def check_targets(targets: Sequence[str]) -> tuple[str, ...]:
+    asked = {target.strip().lower() for target in targets}
+    if unknown := sorted(asked - set(TARGETS)):
+        raise RecipeError(f"the target {shown(unknown[0])} is unknown; use {listed(TARGETS)}")
+    return tuple(target for target in TARGETS if target in asked)
+
+
+def resolve(recipe_file: RecipeFile, targets: tuple[str, ...], reporter: Reporter, *, mtp_only: bool) -> Resolved:
+    """The recipe's shapes must be settled already."""
+    recipe, origin = recipe_file.recipe, recipe_file.origin
+    target = _open(recipe.model, "model", "target", recipe_file, reporter)
+    vocabulary = target.model.config.vocabulary
+    if target.text:
+        vocabulary = min(vocabulary, max(target.text.token_ids.values()) + 1)
+    drafter = None
+    if recipe.drafter.kind == "draft_model":
+        drafter = _open(recipe.drafter, "drafter", "drafter", recipe_file, reporter)
+        _check_draft_vocabulary(target, drafter, vocabulary, origin)
+    models = (target, drafter) if drafter else (target,)
+
+    context = _context(recipe.capacities.context, models, origin)
+    automatic: DType = "float32" if targets == (CPU,) else "bfloat16"
+    dtype = automatic if recipe.model.dtype == "auto" else recipe.model.dtype
+    capacities = {"context": context, "prefill": prefill_buckets(recipe.capacities.prefill, context)}
+    settled = recipe.model_copy(
+        update={
+            "model": recipe.model.model_copy(update={"dtype": dtype} | _recorded(target)),
+            "drafter": recipe.drafter.model_copy(update=_recorded(drafter)),
+            "capacities": recipe.capacities.model_copy(update=capacities),
+        }
+    )
+    spec = Spec(
+        target=target.spec,
+        drafter_kind=recipe.drafter.kind,
+        drafter=drafter.spec if drafter else None,
+        dtype=dtype,
+        vocabulary=vocabulary,
+        context=context,
+        catalog=build_catalog(settled, mtp_only=mtp_only),
+        targets=targets,
+    )
+    generation = target.checkpoint.json(GENERATION_FILE) if target.checkpoint else {}
+    generation_origin = target.checkpoint.label(GENERATION_FILE) if target.checkpoint else ""
+    serving = Serving(
+        dtype=dtype,
+        vocabulary=vocabulary,
+        context=context,
+        context_is_default=recipe.capacities.context is None,
+        concurrency=recipe.capacities.concurrency,
+        drafter=recipe.drafter.kind,
+        fixed_width=recipe.drafter.fixed_width,
+        eos_token_ids=_end_tokens(target, eos_token_ids(generation, generation_origin), vocabulary),
+        sampling_defaults=sampling_defaults(generation, generation_origin),
+    )
+    return Resolved(settled, spec, serving, models)
+
+
+def _open(source: ModelSource, section: str, role: str, recipe_file: RecipeFile, reporter: Reporter) -> OpenedModel:
+    checkpoint = open_checkpoint(source, section, recipe_file, reporter)
+    published = checkpoint.config if checkpoint else {}
+    for key in source.config:
+        # A config may hold any key, so only a near miss of one that matters is taken for a slip.
+        if key not in (*published, *_KNOWN_CONFIG_KEYS) and (meant := closest(key, _KNOWN_CONFIG_KEYS, cutoff=0.85)):
+            raise recipe_file.origin.error((section, "config", key), f"is not a known key; did you mean {meant}?")
+    origin = f"{recipe_file.origin.place((section, 'config'))}: {section}.config"
+    if checkpoint:
+        origin = f"{origin} over {checkpoint.label(CONFIG_FILE)}" if source.config else checkpoint.label(CONFIG_FILE)
+    spec = ModelSpec(role, _laid_over(published, source.config), origin, source.weights == "random")
+    model = open_model(spec)  # before the tokenizer is fetched, so that a refusal comes at once
+    return OpenedModel(spec, model, checkpoint, read_text(checkpoint, reporter) if checkpoint else None)
+
+
+def _laid_over(published: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:
+    """RoPE settings have two spellings, and an override must win whichever of them the checkpoint uses."""
+    config = dict(published)
+    if overrides.keys() & {"rope_theta", "rope_scaling", "rope_parameters"}:
+        for key in ("rope_parameters", "rope_scaling"):
+            if isinstance(rope := config.pop(key, None), dict):
+                config["rope_scaling"] = {name: value for name, value in rope.items() if name != "rope_theta"}
+                config |= {name: value for name, value in rope.items() if name == "rope_theta"}
+        if "rope_parameters" in overrides:
+            config.pop("rope_scaling", None)
+    return config | overrides
+
+
+def _recorded(opened: OpenedModel | None) -> dict[str, Any]:
+    files = opened.checkpoint.files if opened and opened.checkpoint else None
+    return {"checkpoint": files.name, "revision": files.revision} if files else {}
+
+
+def _check_draft_vocabulary(target: OpenedModel, drafter: OpenedModel, vocabulary: int, origin: Origin) -> None:
+    advice = "use a draft model that shares the target's tokenizer, or kind copy"
+    if (rows := drafter.model.config.vocabulary) < vocabulary:
+        raise origin.error(("drafter",), f"has {rows} token ids, and the target emits {vocabulary}; {advice}")
+    if target.text and drafter.text:
+        # An id that only one of them names, such as a later chat tag, cannot mean two things.
+        theirs = {index: token for token, index in drafter.text.token_ids.items() if index < vocabulary}
+        clashes = [
+            (index, token) for token, index in target.text.token_ids.items() if theirs.get(index, token) != token
+        ]
+        if clashes:
+            index, token = min(clashes)
+            complaint = f"reads id {index} as {theirs[index]!r}, and the target reads it as {token!r}; {advice}"
+            raise origin.error(("drafter",), complaint)
+
+
+def _context(asked: int | None, models: Sequence[OpenedModel], origin: Origin) -> int:
+    key = ("capacities", "context")
+    context = asked or min(opened.model.config.max_positions for opened in models)
+    limits = [(opened.model.config.max_positions, f"the {opened.spec.role}'s position limit is") for opened in models]
+    for opened in models:
+        if window := opened.model.config.sliding_window:
+            limits.append((window, f"sliding windows are not implemented, and the {opened.spec.role}'s window is"))
+    limit, reason = min(limits, key=lambda pair: pair[0])
+    if context > limit:
+        found = f"is {context}" if asked else f"defaults to {context}"
+        raise origin.error(key, f"{found}, but {reason} {limit}; set capacities.context to {limit} or less in a recipe")
+    return context
+
+
+def _end_tokens(target: OpenedModel, from_generation: list[int], vocabulary: int) -> tuple[int, ...]:
+    ids = {*eos_token_ids(target.spec.config, target.spec.origin), *from_generation}
+    if target.text and target.text.eos_token_id is not None:
+        ids.add(target.text.eos_token_id)
+    reachable = tuple(sorted(token for token in ids if 0 <= token < vocabulary))
+    if len(reachable) > MAX_STOP_TOKENS:
+        raise CheckpointError(
+            f"{target.spec.origin}: there are {len(reachable)} EOS ids; at most {MAX_STOP_TOKENS} fit"
+        )
+    return reachable
