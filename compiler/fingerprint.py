@@ -1,0 +1,46 @@
+"""A hash of everything that decides a bundle's bytes."""
+
+import hashlib
+from importlib import metadata
+from pathlib import Path
+
+import recipec
+from recipec.compiler.hashing import digest_of
+from recipec.compiler.resolve import Resolved
+from recipec.schema.errors import RecipeError
+from recipec.schema.manifest import CheckpointIdentity
+from recipec.schema.targets import CPU
+
+_SOURCE_FOLDERS = ("schema", "ops", "codegen", "compiler")
+_SOURCE_SUFFIXES = (".py", ".j2", ".json")
+
+
+def tool_versions(targets: tuple[str, ...]) -> dict[str, str]:
+    tools = {"recipec": _version("recipec") or "unknown"}
+    if cuda_targets := [target for target in targets if target != CPU]:
+        if not (triton := _version("triton")):
+            raise RecipeError(f"the target {cuda_targets[0]} needs Triton; install it (Linux only), or use target cpu")
+        tools["triton"] = triton
+    return tools
+
+
+def fingerprint(resolved: Resolved, checkpoints: dict[str, CheckpointIdentity], tools: dict[str, str]) -> str:
+    spec = resolved.spec
+    return digest_of([resolved.recipe, resolved.serving, spec.catalog, spec.targets, checkpoints, tools, _sources()])
+
+
+def _version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _sources() -> dict[str, str]:
+    package = Path(recipec.__file__).parent
+    paths = [path for folder in _SOURCE_FOLDERS for path in (package / folder).rglob("[!.]*")]
+    return {
+        path.relative_to(package).as_posix(): hashlib.sha256(path.read_bytes()).hexdigest()
+        for path in paths
+        if path.suffix in _SOURCE_SUFFIXES
+    }
