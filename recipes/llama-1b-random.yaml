@@ -1,0 +1,24 @@
+# The shapes of Llama 3.2 1B, for benchmarks. Weights are filled at load: nothing is downloaded, and the output is noise.
+model:
+  weights: random
+  config:
+    model_type: llama
+    vocab_size: 128256
+    hidden_size: 2048
+    intermediate_size: 8192
+    num_hidden_layers: 16
+    num_attention_heads: 32
+    num_key_value_heads: 8
+    head_dim: 64
+    max_position_embeddings: 131072
+    rms_norm_eps: 1.0e-5
+    tie_word_embeddings: true
+    rope_parameters:
+      rope_type: llama3
+      rope_theta: 500000
+      factor: 32
+      low_freq_factor: 1
+      high_freq_factor: 4
+      original_max_position_embeddings: 8192
+drafter:
+  kind: copy

@@ -1,0 +1,6 @@
+# SmolLM2-360M, with the 135M as its draft model. The two share a tokenizer.
+model:
+  checkpoint: HuggingFaceTB/SmolLM2-360M-Instruct
+drafter:
+  kind: draft_model
+  checkpoint: HuggingFaceTB/SmolLM2-135M-Instruct
