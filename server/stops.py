@@ -1,0 +1,36 @@
+"""Stop strings, found in text that arrives in pieces."""
+
+from collections.abc import Sequence
+
+from recipec.schema.errors import RequestError
+
+MAX_STOP_STRINGS = 32
+MAX_STOP_CHARACTERS = 256
+
+
+class StopStrings:
+    """Passes text on, holding back whatever could still turn out to open a stop string."""
+
+    def __init__(self, stops: str | Sequence[str]) -> None:
+        self._stops = [stops] if isinstance(stops, str) else list(stops)
+        if len(self._stops) > MAX_STOP_STRINGS:
+            raise RequestError(f"stop has {len(self._stops)} strings, and the limit is {MAX_STOP_STRINGS}", "stop")
+        if not all(0 < len(stop) <= MAX_STOP_CHARACTERS for stop in self._stops):
+            raise RequestError(f"each stop string must have 1 to {MAX_STOP_CHARACTERS} characters", "stop")
+        self.held = ""
+        self.found = False
+
+    def add(self, piece: str, *, may_stop: bool = True) -> str:
+        """Returns the text that is now safe to show. Only a stop string that ends inside `piece` counts."""
+        text = self.held + piece
+        if may_stop:
+            starts = [text.find(stop, max(0, len(self.held) - len(stop) + 1)) for stop in self._stops]
+            if hits := [start for start in starts if start >= 0]:
+                self.held, self.found = "", True
+                return text[: min(hits)]
+        safe = next(at for at in range(len(text) + 1) if at == len(text) or self._opens_a_stop(text[at:]))
+        self.held = text[safe:]
+        return text[:safe]
+
+    def _opens_a_stop(self, ending: str) -> bool:
+        return any(stop.startswith(ending) for stop in self._stops)

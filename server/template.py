@@ -1,0 +1,58 @@
+"""Chat templates, in the dialect of Jinja that checkpoints are written for. They are untrusted, so run sandboxed."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, TemplateSyntaxError, nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from recipec.schema.errors import RequestError
+from recipec.server.messages import Message, readings
+
+
+class ChatTemplate:
+    def __init__(self, source: str, special_tokens: Mapping[str, Any]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
+        try:
+            self._template = environment.from_string(source)
+        except TemplateSyntaxError as error:
+            raise RequestError(f"the chat template is wrong at line {error.lineno}: {error.message}") from None
+        self._defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **special_tokens}
+
+    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+        if "messages" in variables:
+            raise RequestError("chat_template_kwargs may not set messages", "chat_template_kwargs")
+        faults = []
+        for turns in readings(messages):
+            try:
+                return self._template.render({**self._defaults, **variables, "messages": turns})
+            except Exception as error:  # a template is a program, and can fail in any way
+                faults.append(error)
+        raise RequestError(f"the chat template refused these messages: {faults[0]}", "messages")
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only has to render its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja declares it as an instance variable)
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        parser.stream.expect("name:generation")
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any) -> str:
+    """Jinja's own filter sorts keys and escapes HTML, which no model was trained on."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, **options)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)

@@ -1,0 +1,83 @@
+"""Text to tokens, and tokens back to text as they arrive."""
+
+from collections.abc import Sequence
+
+import tokenizers
+
+from recipec.schema.errors import BundleError, RequestError
+
+_UNFINISHED = "\ufffd"  # what the bytes of an unfinished character decode to
+_CHARACTER_TOKENS = 4  # the most that one UTF-8 character can span
+_LONG_WAIT = 16  # tokens
+
+
+class Tokenizer:
+    def __init__(self, definition: bytes) -> None:
+        try:
+            self._tokenizer = tokenizers.Tokenizer.from_buffer(definition)
+        except Exception as error:  # the library has no class of its own
+            raise BundleError(f"the bundle's tokenizer cannot be loaded: {error}") from None
+        # Some checkpoints are published with the settings of their last training run.
+        self._tokenizer.no_truncation()
+        self._tokenizer.no_padding()
+        added = self._tokenizer.get_added_tokens_decoder()
+        self._special = frozenset(token for token, entry in added.items() if entry.special)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"the prompt is not valid Unicode at character {error.start}", "prompt") from None
+        # Unlike `encode`, the batch form releases the interpreter's lock.
+        [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return list(encoding.ids)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
+
+    def shows(self, token: int, skip_special_tokens: bool) -> bool:
+        """Whether a token adds to the text. A model may have more ids than its tokenizer."""
+        return self._tokenizer.id_to_token(token) is not None and not (skip_special_tokens and token in self._special)
+
+
+class Detokenizer:
+    """Gives each token's text once later tokens cannot change it.
+
+    A token's text depends on its neighbours: a character may span tokens, and SentencePiece drops the space that
+    opens a text. So new tokens are decoded behind the last settled ones, whose text is then taken off.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, continues: Sequence[int] = (), skip_special_tokens: bool = True) -> None:
+        self._tokenizer = tokenizer
+        self._skip_special_tokens = skip_special_tokens
+        self._waiting: list[int] = []
+        tail = [token for token in continues[-_LONG_WAIT:] if tokenizer.shows(token, skip_special_tokens)]
+        endings = (tail[-length:] for length in range(1, _CHARACTER_TOKENS + 1))
+        self._settled = next((ending for ending in endings if _UNFINISHED not in tokenizer.decode(ending)), [])
+
+    def add(self, token: int) -> str:
+        if not self._tokenizer.shows(token, self._skip_special_tokens):
+            return ""
+        self._waiting.append(token)
+        text = self._text_of(self._waiting)
+        if not text.endswith(_UNFINISHED):
+            self._settled, self._waiting = self._waiting, []
+            return text
+        if len(self._waiting) >= _LONG_WAIT:
+            # A run of invalid bytes would cost time by its square, so settle its older part at a clean cut.
+            older, newer = self._waiting[:-_CHARACTER_TOKENS], self._waiting[-_CHARACTER_TOKENS:]
+            older_text = self._text_of(older)
+            if older_text + self._tokenizer.decode(newer) == text:
+                self._settled, self._waiting = older, newer
+                return older_text
+        return ""
+
+    def finish(self) -> str:
+        """The text of the tokens that were waiting for the rest of a character."""
+        return self._text_of(self._waiting)
+
+    def _text_of(self, tokens: list[int]) -> str:
+        before = self._tokenizer.decode(self._settled)
+        text = self._tokenizer.decode(self._settled + tokens)
+        # With byte fallback, one invalid byte spoils the whole run of byte tokens, settled ones included.
+        return text[len(before) :] if text.startswith(before) else self._tokenizer.decode(tokens)

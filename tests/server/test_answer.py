@@ -1,0 +1,75 @@
+import random
+
+import pytest
+
+from recipec import RequestError
+from recipec.runtime.messages import Emitted, Sampling
+from recipec.server.answer import Answer
+from recipec.server.stops import StopStrings
+
+
+class Words:
+    """A detokenizer whose token i is words[i]."""
+
+    def __init__(self, words):
+        self.add = words.__getitem__
+
+    def finish(self):
+        return ""
+
+
+def answered(words, stops, round_size, end="length", min_tokens=0):
+    answer = Answer([0], Sampling(min_tokens=min_tokens), Words(words), StopStrings(stops))
+    chunks = []
+    for start in range(0, len(words), round_size):
+        tokens = tuple(range(start, min(start + round_size, len(words))))
+        reason = end if tokens[-1] == len(words) - 1 else None
+        chunks.append(answer.add(Emitted(0, tokens, round_size, tokens[:-1], len(tokens) - 1, 0.0, reason)))
+        assert chunks[-1].accepted <= len(chunks[-1].token_ids)
+        if chunks[-1].finish_reason:
+            break
+    assert answer.generated == sum(len(chunk.token_ids) for chunk in chunks)
+    return "".join(chunk.text for chunk in chunks), answer.generated, chunks[-1].finish_reason
+
+
+def plainly_decoded(words, stops, min_tokens):
+    for count in range(min_tokens + 1, len(words) + 1):
+        before, text = len("".join(words[: count - 1])), "".join(words[:count])
+        hits = [
+            at for at in range(len(text)) for stop in stops if text.startswith(stop, at) and at + len(stop) > before
+        ]
+        if hits:
+            return text[: min(hits)], count, "stop"
+    return "".join(words), len(words), "length"
+
+
+def test_every_round_size_stops_where_plain_decoding_does():
+    chance = random.Random(0)
+
+    def word(shortest, longest):
+        return "".join(chance.choices("abc", k=chance.randint(shortest, longest)))
+
+    for _ in range(500):
+        words, stops = [word(0, 3) for _ in range(12)], [word(2, 5) for _ in range(chance.randint(0, 3))]
+        min_tokens = chance.choice([0, 0, 5])
+        for round_size in range(1, 9):
+            assert answered(words, stops, round_size, min_tokens=min_tokens) == plainly_decoded(
+                words, stops, min_tokens
+            )
+
+
+@pytest.mark.parametrize("round_size", [1, 2, 3])
+def test_a_stop_token_is_counted_and_not_shown(round_size):
+    assert answered(["a", "b", "END"], ["bc"], round_size, end="stop") == ("ab", 3, "stop")
+
+
+def test_only_what_could_open_a_stop_string_is_held():
+    stops = StopStrings("</a>")
+    assert [stops.add(piece) for piece in ["x<", "/", "b> <", "/a>y"]] == ["x", "", "</b> ", ""]
+    assert stops.found
+
+
+@pytest.mark.parametrize("stops", [[""], ["a" * 257], ["a"] * 33])
+def test_stop_strings_have_limits(stops):
+    with pytest.raises(RequestError, match="stop"):
+        StopStrings(stops)

@@ -1,0 +1,82 @@
+import pytest
+from transformers import AutoTokenizer
+
+from recipec import RequestError
+from recipec.server.template import ChatTemplate
+
+CONVERSATION = [
+    {"role": "system", "content": "Be <brief> & kind."},
+    {"role": "user", "content": "Où? 'x'"},
+    {"role": "assistant", "content": "Ici.", "reasoning": "Hm."},
+    {"role": "user", "content": "Merci"},
+]
+DIALECT = """{{ bos_token }}{{ strftime_now("%Y") | length }}
+{% set seen = namespace(turns=0) %}
+{% for message in messages %}
+    {% if message.role == "system" and skip_system %}{% continue %}{% endif %}
+    {% if loop.index > 3 %}{% break %}{% endif %}
+    {% generation %}
+    {% set seen.turns = seen.turns + 1 %}
+    {{ message.content | tojson }} {{ message.reasoning_content }}
+    {% endgeneration %}
+{% endfor %}
+{{ seen.turns }} {{ {"z": "é<", "a": [1]} | tojson(indent=2) }} {{ {"z": 1, "a": 2} | tojson(sort_keys=true) }}
+{{ tools is none }} {{ documents is none }} {{ missing is defined }} {{ add_generation_prompt }}{{ eos_token }}
+"""
+PLAIN = "{% for m in messages %}[{{ m.role }}:{{ m.content }}]{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def oracle():
+    return AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def rendered(source, messages, **variables):
+    return ChatTemplate(source, {}).render(messages, variables)
+
+
+@pytest.mark.parametrize("variables", [{}, {"skip_system": True}, {"add_generation_prompt": False}])
+@pytest.mark.parametrize("messages", [CONVERSATION, CONVERSATION[1:]])
+def test_prompts_equal_transformers(oracle, messages, variables):
+    for source in (oracle.chat_template, DIALECT):
+        expected = oracle.apply_chat_template(
+            messages, chat_template=source, tokenize=False, **{"add_generation_prompt": True} | variables
+        )
+        assert ChatTemplate(source, oracle.special_tokens_map).render(messages, variables) == expected
+
+
+def test_parts_are_joined_and_developer_is_system():
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    assert rendered(PLAIN, [{"role": "developer", "content": parts}]) == "[system:a\nb]"
+
+
+@pytest.mark.parametrize(
+    ("refused", "expected"),
+    [("messages[1:]", "[system:A][user:B][user:C\n\nD]"), ("messages", "[user:A\n\nB][user:C\n\nD]")],
+)
+def test_system_turns_that_a_template_refuses_are_folded_in(refused, expected):
+    guard = "{% for m in " + refused + " if m.role == 'system' %}{{ raise_exception('no system') }}{% endfor %}"
+    messages = [{"role": role, "content": text} for role, text in zip(["system", "user"] * 2, "ABCD", strict=True)]
+    assert rendered(guard + PLAIN, messages) == expected
+
+
+@pytest.mark.parametrize(("arguments", "expected"), [('{"a": 1}', "a=1"), ('{"a": ', "")])
+def test_tool_arguments_reach_the_template_as_an_object(arguments, expected):
+    source = "{% for k, v in messages[0].tool_calls[0].function.arguments | items %}{{ k }}={{ v }}{% endfor %}"
+    call = {"type": "function", "function": {"name": "add", "arguments": arguments}}
+    assert rendered(source, [{"role": "assistant", "content": None, "tool_calls": [call]}]) == expected
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{{ messages.__class__.__name__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        ("{{ 1 + messages }}", "unsupported operand"),
+        ("\n{% if %}", "line 2"),
+    ],
+)
+def test_a_failing_template_is_a_request_error(source, message):
+    with pytest.raises(RequestError, match=message):
+        rendered(source, CONVERSATION)
