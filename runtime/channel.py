@@ -1,0 +1,78 @@
+"""Messages between two of our own processes, over a socket on which neither side has to block."""
+
+import pickle
+import selectors
+import socket
+import struct
+from typing import Any
+
+_LENGTH = struct.Struct("<Q")
+_READ_BYTES = 1 << 17
+
+
+class Channel:
+    """One end of a socket pair. Pickle is safe here, since no other process can reach the pair."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        self._connection = connection
+        self._incoming = bytearray()
+        self._outgoing = bytearray()
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    @property
+    def backed_up(self) -> bool:
+        """Whether sent bytes are still waiting for `flush`."""
+        return bool(self._outgoing)
+
+    def send(self, message: object) -> None:
+        data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self._outgoing += _LENGTH.pack(len(data)) + data
+        self.flush()
+
+    def flush(self) -> None:
+        """Writes as much as the socket takes now."""
+        try:
+            while self._outgoing:
+                del self._outgoing[: self._connection.send(self._outgoing)]
+        except BlockingIOError:
+            pass
+        except ConnectionError:
+            self._outgoing.clear()  # `receive` reports the loss, after the other side's last words
+
+    def receive(self) -> list[Any]:
+        """The messages that have arrived, which may be none. Raises EOFError once the other side has gone."""
+        try:
+            data = self._connection.recv(_READ_BYTES)
+        except BlockingIOError:
+            return []
+        except ConnectionError:
+            data = b""
+        if not data:
+            raise EOFError
+        self._incoming += data
+        messages = []
+        while len(self._incoming) >= _LENGTH.size:
+            end = _LENGTH.size + _LENGTH.unpack_from(self._incoming)[0]
+            if len(self._incoming) < end:
+                break
+            messages.append(pickle.loads(self._incoming[_LENGTH.size : end]))
+            del self._incoming[:end]
+        return messages
+
+    def wait(self) -> None:
+        """Blocks until `receive` or `flush` has something to do."""
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._connection, selectors.EVENT_READ | (selectors.EVENT_WRITE if self.backed_up else 0))
+            selector.select()
+
+    def wait_for_messages(self) -> list[Any]:
+        while not (messages := self.receive()):
+            self.wait()
+            self.flush()
+        return messages
+
+    def close(self) -> None:
+        self._connection.close()

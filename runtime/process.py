@@ -1,0 +1,71 @@
+"""An engine in a process of its own, where HTTP and detokenizing cannot hold up a launch."""
+
+import socket
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from recipec.runtime.channel import Channel
+from recipec.runtime.messages import Event, Options, Started
+from recipec.schema.errors import DeviceError, RecipecError
+
+_EXIT_SECONDS = 5.0
+_STDERR = 2
+
+
+class EngineProcess:
+    """Returns at once, while the child loads the bundle. Send commands through `channel` after `wait_until_started`."""
+
+    def __init__(self, bundle: Path, options: Options) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._child = subprocess.Popen(
+                [sys.executable, "-P", "-m", "recipec.runtime.process_main", str(theirs.fileno())],
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.PIPE,  # never written: its closing tells the child that we have died
+                stdout=_STDERR,
+                start_new_session=True,  # Ctrl-C reaches us alone, and we decide when the engine stops
+            )
+        self._started = False
+        self.channel = Channel(ours)
+        self.channel.send((bundle, options))
+
+    def wait_until_started(self) -> Started:
+        try:
+            [outcome] = self.channel.wait_for_messages()
+        except EOFError:
+            raise self._death() from None
+        if isinstance(outcome, RecipecError):
+            raise outcome
+        assert isinstance(outcome, Started)
+        self._started = True
+        return outcome
+
+    def events(self) -> Iterator[Event]:
+        """The events that have arrived, without blocking. Raises the engine's fault if it has had one."""
+        try:
+            messages = self.channel.receive()
+        except EOFError:
+            raise self._death() from None
+        for message in messages:
+            if isinstance(message, RecipecError):
+                raise message
+            yield from message
+
+    def close(self) -> None:
+        self.channel.close()
+        if self._started:
+            with suppress(subprocess.TimeoutExpired):
+                self._child.wait(_EXIT_SECONDS)
+        self._child.kill()
+        self._child.communicate()
+
+    def _death(self) -> DeviceError:
+        try:
+            status = self._child.wait(1.0)
+        except subprocess.TimeoutExpired:
+            return DeviceError("the engine's process has stopped answering")
+        how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+        return DeviceError(f"the engine's process {how}")

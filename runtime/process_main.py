@@ -1,0 +1,50 @@
+"""The child's side of `EngineProcess`."""
+
+import os
+import socket
+import sys
+import threading
+from contextlib import closing, suppress
+from typing import NoReturn
+
+from recipec.runtime.bundle import Bundle
+from recipec.runtime.channel import Channel
+from recipec.runtime.engine import Engine
+from recipec.schema.errors import RecipecError
+
+
+def main() -> None:
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    channel = Channel(socket.socket(fileno=int(sys.argv[1])))
+    with suppress(EOFError):  # the parent has closed the channel
+        [(folder, options)] = channel.wait_for_messages()
+        try:
+            with closing(Engine(Bundle.open(folder), options)) as engine:
+                channel.send(engine.started)
+                _drive(engine, channel)
+        except RecipecError as error:
+            channel.send(error)
+            while channel.backed_up:
+                channel.wait()
+                channel.receive()
+                channel.flush()
+
+
+def _drive(engine: Engine, channel: Channel) -> NoReturn:
+    while True:
+        for command in channel.receive() if engine.busy else channel.wait_for_messages():
+            engine.send(command)
+        if engine.busy and (events := engine.step()):
+            channel.send(events)
+        else:
+            channel.flush()
+
+
+def _exit_with_parent() -> None:
+    """The channel shows the same loss, but nobody reads it while weights load or a device hangs."""
+    os.read(sys.stdin.fileno(), 1)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

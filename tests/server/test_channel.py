@@ -1,0 +1,33 @@
+import socket
+
+import pytest
+
+from recipec.runtime.channel import Channel
+
+
+def test_sending_never_waits_for_the_reader_and_loses_nothing():
+    sender, reader = map(Channel, socket.socketpair())
+    messages = [bytes([index]) * 100_000 for index in range(50)]
+    for message in messages:
+        sender.send(message)
+    assert sender.backed_up
+
+    received = []
+    while len(received) < len(messages):
+        sender.flush()
+        received += reader.receive()
+    assert received == messages
+    sender.close()
+    reader.close()
+
+
+def test_last_words_arrive_before_the_end():
+    leaver, stayer = map(Channel, socket.socketpair())
+    stayer.send("never read")
+    leaver.send("last words")
+    leaver.close()
+    stayer.send("too late")
+    assert stayer.wait_for_messages() == ["last words"]
+    with pytest.raises(EOFError):
+        stayer.receive()
+    stayer.close()
