@@ -131,7 +131,7 @@ def open_checkpoint(
 
     from recipec.compiler.hub import HubFiles  # its import takes longer than checking a small bundle
 
-    return Checkpoint(HubFiles(source.checkpoint, source.revision, reporter.enabled))
+    return Checkpoint(HubFiles(source.checkpoint, source.revision, reporter))
 
 
 @contextmanager

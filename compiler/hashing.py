@@ -17,7 +17,7 @@ from recipec.schema.codec import record_of_file
 from recipec.schema.manifest import FileRecord
 
 _CHUNK_BYTES = 2**22
-_MAX_THREADS = 16
+_MAX_THREADS = 32
 _SETTLED_SECONDS = 2  # the coarsest file clock; a younger file could change again under the same timestamp
 
 _Item = TypeVar("_Item")
@@ -26,7 +26,8 @@ _Result = TypeVar("_Result")
 
 def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
     """Threads suffice: hashing, file I/O and dtype conversion all release the interpreter's lock."""
-    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+    # More threads than cores, so that a last shard or two do not start when the rest have finished.
+    with ThreadPoolExecutor(min(_MAX_THREADS, 2 * (os.cpu_count() or 1))) as pool:
         return list(pool.map(work, items))
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
+from recipec.compiler.progress import Reporter
 from recipec.schema.errors import CheckpointError
 
 _TIMEOUT_SECONDS = 10
@@ -14,10 +15,10 @@ _CONFIG = "config.json"
 
 
 class HubFiles:
-    def __init__(self, repo: str, revision: str | None, progress: bool) -> None:
+    def __init__(self, repo: str, revision: str | None, reporter: Reporter) -> None:
         self.label = self.name = repo
         self.revision: str | None = revision
-        self._progress = progress
+        self._progress = reporter.enabled
         self._outage: Exception | None = None
         try:
             info = HfApi().model_info(repo, revision=revision, timeout=_TIMEOUT_SECONDS)
@@ -28,6 +29,8 @@ class HubFiles:
             self._outage, self._snapshot = error, Path(cached).parent
             self.revision = self._snapshot.name
             self.names = frozenset(path.name for path in self._snapshot.iterdir() if path.is_file())
+            if not isinstance(error, errors.OfflineModeIsEnabled):
+                reporter.note(f"The Hub did not give {repo}, so its cached commit {self.revision[:7]} is used.")
             return
         self.names = frozenset(file.rfilename for file in info.siblings or ())
         if _CONFIG in self.names:

@@ -43,7 +43,7 @@ def read_yaml(path: Path) -> tuple[Any, Origin]:
     """Scalars stay text, since YAML's guesses spoil a revision such as 0123; only those under `config` are typed."""
     text = _read_text(path)
     try:
-        root = yaml.compose(text, yaml.SafeLoader)
+        root = yaml.compose(text, _ShallowLoader)
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(path, text, error) from None
     except yaml.reader.ReaderError as error:
@@ -88,6 +88,15 @@ def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> RecipeE
         return RecipeError(f"{path}:{line + 1}: this line holds a tab, which YAML does not allow; use spaces")
     reason = ", ".join(filter(None, (error.context, error.problem)))
     return RecipeError(f"{path}:{line + 1}: this is not valid YAML ({reason}); check the indentation and colons")
+
+
+class _ShallowLoader(yaml.SafeLoader):
+    """Stops at deep brackets, on which PyYAML's scanner takes quadratic time."""
+
+    def fetch_more_tokens(self) -> None:
+        if self.flow_level > MAX_DEPTH:
+            raise RecursionError
+        super().fetch_more_tokens()
 
 
 class _NodeReader:
