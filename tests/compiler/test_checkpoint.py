@@ -1,0 +1,195 @@
+import json
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tokenizers import Tokenizer
+
+from recipec.compiler.hashing import remembered_digest
+from recipec.schema.errors import CheckpointError, RecipecError
+from recipec.schema.manifest import CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_FILE
+from tests.checkpoints import CHATML, TINY_CONFIG, write_recipe
+from tests.compiler.front_end import edit_json, resolved, tensors_of
+
+NORM = "model.norm.weight"
+
+
+def edit_tensors(folder, changes):
+    tensors = load_file(folder / "model.safetensors") | changes
+    save_file({name: t.clone() for name, t in tensors.items() if t is not None}, folder / "model.safetensors")
+
+
+def recipe_for(llama, model=None, **fields):
+    return write_recipe(llama.parent / "r.yaml", model={"checkpoint": llama.name} | (model or {}), **fields)
+
+
+def test_only_indexed_shards_are_read(llama):
+    tensors = load_file(llama / "model.safetensors")
+    save_file({NORM: tensors[NORM]}, llama / "a.safetensors")
+    save_file(tensors | {NORM: torch.zeros(3)}, llama / "b.safetensors")
+    (llama / "model.safetensors").unlink()
+    homes = dict.fromkeys(tensors, "b.safetensors") | {NORM: "a.safetensors"}
+    (llama / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+    for stray in ("consolidated.safetensors", "adapter_model.safetensors", "model-00001-of-00009.safetensors"):
+        (llama / stray).write_text("never opened")
+    assert {name: tensor.path.name for name, tensor in tensors_of(llama).by_name.items()} == homes
+
+    (llama / "a.safetensors").unlink()
+    with pytest.raises(CheckpointError, match=r"a\.safetensors is missing"):
+        tensors_of(llama)
+    edit_json(llama / "model.safetensors.index.json", weight_map={NORM: "../a.safetensors"})
+    with pytest.raises(CheckpointError, match="files in its folder"):
+        tensors_of(llama)
+
+
+@pytest.mark.parametrize("embedding_stored", [True, False])
+def test_a_tied_pair_is_read_once_and_rotary_buffers_never(llama, embedding_stored):
+    edit_json(llama / "config.json", tie_word_embeddings=True)
+    edit_tensors(llama, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})
+    if not embedding_stored:
+        edit_tensors(llama, {"model.embed_tokens.weight": None})
+    names = tensors_of(llama).by_name
+    assert "model.embed_tokens.weight" in names
+    assert not any("lm_head" in name or "inv_freq" in name for name in names)
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"lm_head.weight": None}, "lacks lm_head.weight.*tie_word_embeddings is false"),
+        ({NORM: None}, f"lacks {NORM}"),
+        ({"model.extra": torch.ones(1)}, "holds model.extra"),
+        ({NORM: torch.ones(63)}, rf"{NORM} has shape \[63\], but its config implies \[64\]"),
+        ({NORM: torch.ones(64, dtype=torch.int8)}, f"{NORM} is I8"),
+    ],
+)
+def test_a_wrong_tensor_is_refused_by_name(llama, changes, message):
+    edit_tensors(llama, changes)
+    with pytest.raises(CheckpointError, match=message):
+        tensors_of(llama)
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil", "message"),
+    [
+        ("model.safetensors", lambda path: path.write_text("version https://git-lfs.github.com/spec/v1"), "lfs pull"),
+        ("model.safetensors", lambda path: os.truncate(path, 100_000), "cut short"),
+        ("model.safetensors", lambda path: path.rename(path.with_name("pytorch_model.bin")), "only pytorch_model.bin"),
+        ("config.json", lambda path: path.unlink(), "has no config.json"),
+        ("config.json", lambda path: path.write_text('{\n"a": }'), "config.json:2: this is not valid JSON"),
+        ("tokenizer.json", lambda path: path.write_text("{}"), "tokenizer.json is damaged"),
+        ("generation_config.json", lambda path: edit_json(path, top_p=7), "top_p is 7"),
+        ("generation_config.json", lambda path: edit_json(path, eos_token_id="</s>"), "an id or a list of ids"),
+    ],
+)
+def test_a_damaged_file_is_named(llama, name, spoil, message):
+    spoil(llama / name)
+    with pytest.raises(CheckpointError, match=message):
+        tensors_of(llama)
+
+
+def test_end_tokens_and_sampling_defaults_come_from_every_file(llama):
+    edit_json(llama / "config.json", eos_token_id=7)
+    edit_json(llama / "generation_config.json", eos_token_id=[9, 8, 299], temperature=0.6, top_k=20, min_p=None)
+    edit_json(llama / "tokenizer_config.json", eos_token={"content": "<|endoftext|>"})
+    result = resolved(llama)
+    assert result.serving.eos_token_ids == (0, 7, 8, 9)
+    assert result.serving.sampling_defaults == {"temperature": 0.6, "top_k": 20}
+    assert json.loads(result.models[0].text.files[SPECIAL_TOKENS_FILE])["eos_token"] == "<|endoftext|>"
+
+
+def test_the_chat_template_is_found_in_each_of_its_places(llama):
+    def template():
+        return resolved(llama).models[0].text.files[CHAT_TEMPLATE_FILE].decode()
+
+    assert template() == CHATML
+    named = [{"name": "tool_use", "template": "tools"}, {"name": "default", "template": "listed"}]
+    edit_json(llama / "tokenizer_config.json", chat_template=named)
+    assert template() == "listed"
+    (llama / "chat_template.jinja").write_text("apart")
+    assert template() == "apart"
+
+
+def test_the_vocabulary_is_what_both_head_and_tokenizer_have(llama):
+    assert resolved(llama).spec.vocabulary == 259
+    assert resolved(recipe_for(llama, {"weights": "random", "config": {"vocab_size": 200}})).spec.vocabulary == 200
+    edit_json(llama / "tokenizer_config.json", added_tokens_decoder={"259": {"content": "<tool>", "special": True}})
+    result = resolved(llama)
+    assert result.spec.vocabulary == 260
+    assert Tokenizer.from_buffer(result.models[0].text.files[TOKENIZER_FILE]).encode("<tool>").ids == [259]
+    (llama / "tokenizer.json").unlink()
+    assert resolved(llama).spec.vocabulary == 300
+
+
+def test_auto_precision_follows_the_targets(llama):
+    assert resolved(llama).spec.dtype == "float32"
+    assert resolved(llama, ("cpu", "sm_90")).spec.dtype == "bfloat16"
+    assert resolved(recipe_for(llama, {"dtype": "FP32"}), ("sm_90",)).spec.dtype == "float32"
+
+
+def test_an_override_wins_over_the_other_rope_spelling(llama):
+    config = resolved(recipe_for(llama, {"config": {"rope_theta": 256}})).models[0].model.config
+    assert config.rope_frequencies[:2] == (1, 0.5)
+
+
+def random_drafter(**config):
+    return {"weights": "random", "config": TINY_CONFIG | {"model_type": "llama"} | config}
+
+
+def test_a_draft_model_may_have_fewer_padding_rows_and_positions(llama):
+    serving = resolved(recipe_for(llama, drafter=random_drafter(vocab_size=259, max_position_embeddings=128))).serving
+    assert (serving.vocabulary, serving.context, serving.context_is_default) == (259, 128, True)
+
+
+def test_a_draft_model_with_other_token_ids_is_refused(llama, pristine_llama):
+    tokenizer = llama / "tokenizer.json"
+    tokenizer.write_text(tokenizer.read_text().replace("<|endoftext|>", "<unk>"))
+    with pytest.raises(
+        RecipecError, match=r"drafter reads id 0 as '<\|endoftext\|>', and the target reads it as '<unk>'"
+    ):
+        resolved(recipe_for(llama, drafter={"checkpoint": pristine_llama}))
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"capacities": {"context": 513}}, "context is 513, but the target's position limit is 512"),
+        (
+            {"capacities": {"context": 256}, "drafter": random_drafter(max_position_embeddings=128)},
+            "drafter's position",
+        ),
+        ({"drafter": random_drafter(vocab_size=258)}, "has 258 token ids, and the target emits 259"),
+        ({"model": {"config": {"sliding_window": 128}}}, "sliding windows.*set capacities.context to 128 or less"),
+        ({"model": {"config": {"hiden_size": 8}}}, r"r.yaml:4: model.config.hiden_size .* did you mean hidden_size"),
+        ({"model": {"checkpoint": "./absent"}}, "r.yaml:2: model.checkpoint is neither a Hub id"),
+        ({"model": {"checkpoint": "llama/config.json"}}, "give the folder"),
+        ({"model": {"revision": "main"}}, "is a folder"),
+    ],
+)
+def test_a_recipe_that_does_not_suit_its_checkpoint_is_refused(llama, fields, message):
+    with pytest.raises(RecipecError, match=message):
+        resolved(recipe_for(llama, **fields))
+
+
+def test_a_window_that_covers_the_context_is_accepted(llama):
+    recipe = recipe_for(llama, {"config": {"sliding_window": 128}}, capacities={"context": 128})
+    assert resolved(recipe).spec.context == 128
+
+
+def test_a_folder_may_lie_under_a_tilde_and_is_recorded_by_its_name(llama, monkeypatch):
+    monkeypatch.setenv("HOME", str(llama.parent))
+    llama.rename(llama.with_name("my model"))
+    assert resolved(recipe_for(llama, {"checkpoint": "~/my model"})).recipe.model.checkpoint == "my model"
+
+
+def test_a_digest_is_remembered_until_its_file_changes(llama, monkeypatch):
+    path = llama / "large"
+    path.write_bytes(b"first")
+    os.utime(path, (1000, 1000))
+    first = remembered_digest(path, lambda size: None)
+    with monkeypatch.context() as patch:
+        patch.setattr("recipec.compiler.hashing._CHUNK_BYTES", 0)  # a second reading would find nothing
+        assert remembered_digest(path, lambda size: None) == first
+    path.write_bytes(b"other")
+    assert remembered_digest(path, lambda size: None) != first

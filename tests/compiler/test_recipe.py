@@ -1,0 +1,123 @@
+import time
+from pathlib import Path
+
+import pytest
+
+from recipec.compiler.recipe import open_recipe
+from recipec.schema.errors import RecipeError
+
+PLAIN = """\
+model:
+  checkpoint: org/name
+drafter:
+  kind: copy
+widths: [1, 2, 3, 4]
+capacities:
+  context: 4096
+"""
+
+
+def read(tmp_path, text):
+    path = tmp_path / "tiny.yaml"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return open_recipe(path).recipe
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN.encode("utf-8-sig"),
+        PLAIN.encode("utf-16"),
+        b"\xfe\xff" + PLAIN.encode("utf-16-be"),
+        PLAIN.replace("\n", "\r\n"),
+        PLAIN.replace("\n", "\t\n"),
+        PLAIN.replace(" ", "\xa0"),
+        *(PLAIN.replace("4096", number) for number in ("4k", "4K", "4_096", "4,096", '"4096"', "04096", "4096.0")),
+        *(PLAIN.replace("[1, 2, 3, 4]", widths) for widths in ("1-4", "1 - 4", "[1-3, 4]", "1, 2, 3, 4", "1..4")),
+        PLAIN.replace("copy", "Copy"),
+        PLAIN.replace("\n  kind:", "").replace("\n  checkpoint:", ""),
+        "---\n" + PLAIN + "parallel:\nspeculative_shapes: Auto\n",
+    ],
+)
+def test_a_recipe_reads_the_same_however_it_is_typed(tmp_path, text):
+    recipe = read(tmp_path, text)
+    assert (recipe.name, recipe.widths, recipe.capacities.context) == ("tiny", (1, 2, 3, 4), 4096)
+    assert recipe == read(tmp_path, PLAIN)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("copy", "cpy", ':4: drafter.kind is "cpy"; did you mean copy?'),
+        ("copy", "MTP", ':4: drafter.kind is "MTP"; that is not implemented; use none, copy or draft_model'),
+        ("copy", "", ":4: drafter.kind is empty; use none, copy or draft_model"),
+        ("copy", "draft_model", ":3: drafter.checkpoint is missing"),
+        ("copy", "copy\n  checkpoint: a/b", ":5: drafter.checkpoint is set, but kind copy has no model"),
+        ("model:", "modle:", ":1: modle is not a known key; did you mean model?"),
+        ("  context", "context", ":7: context is not a known key; it belongs under capacities"),
+        ("4096", "4096\n  context: 64", ":8: capacities.context is repeated; keep this one or the one on line 7"),
+        ("4096", "lots", ':7: capacities.context is "lots"; use a whole number from 2'),
+        ("4096", "4.096", ":7: capacities.context is 4.096; use a whole number"),
+        ("context: 4096", "concurrency: 257", ":7: capacities.concurrency is 257; use a whole number from 1 to 256"),
+        ("context: 4096", "prefill:\n  - 64\n  - 100", ":9: capacities.prefill[1] is 100; use a multiple of 64"),
+        ("context: 4096", "prefill: []", ":7: capacities.prefill is []; give at least one value"),
+        ("1, 2, 3", "2, 3", ":5: widths is [2, 3, 4]; width 1 must be among them"),
+        ("2, 3", "3, 2", ":5: widths is [1, 3, 2, 4]; the values must increase"),
+        ("[1, 2, 3, 4]", "1-9", ':5: widths is "1-9"; use a rising range within 1-8'),
+        ("  kind", "\tkind", ":4: this line holds a tab"),
+        ("org/name", '"org/name', ":2: this is not valid YAML"),
+        ("org/name", "!!python/name:os.getcwd", ":2: model.checkpoint has the tag"),
+        ("4096", "4096\nparallel: {tensor: 2}", ":8: parallel.tensor is 2; tensor parallelism is not implemented"),
+        ("4096", "4096\nname: ../up", ':8: name is "../up"'),
+        ("\n  context: 4096", " 4", ":6: capacities is 4; it takes the keys concurrency, context"),
+        (PLAIN, "# nothing\n", ": the recipe is empty; it needs at least"),
+        (PLAIN, "name: x", ": model is missing"),
+    ],
+)
+def test_a_wrong_recipe_names_its_line_and_the_remedy(tmp_path, old, new, message):
+    with pytest.raises(RecipeError) as caught:
+        read(tmp_path, PLAIN.replace(old, new))
+    assert str(caught.value).startswith(f"{tmp_path}/tiny.yaml{message}")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "a0: &a0 [x, x]\n" + "".join(f"a{n}: &a{n} [{', '.join([f'*a{n - 1}'] * 9)}]\n" for n in range(1, 12)),
+        "model: &loop {config: *loop}",
+        "model: &loop {<<: *loop}",
+        "model: " + "[" * 20_000,
+        "# " + "x" * 100_000,
+    ],
+    ids=["aliases", "cycle", "merge cycle", "nesting", "size"],
+)
+def test_a_yaml_bomb_is_refused_at_once(tmp_path, text):
+    start = time.process_time()
+    with pytest.raises(RecipeError, match=r"expands beyond|nested more|too large"):
+        read(tmp_path, text)
+    assert time.process_time() - start < 2
+
+
+def test_values_keep_their_meaning(tmp_path):
+    model = read(
+        tmp_path, "model: {checkpoint: a/b, revision: 0012e45, config: {a: 1e-5, b: 4_096, c: No, d: ~}}"
+    ).model
+    assert model.revision == "0012e45"
+    assert model.config == {"a": 1e-5, "b": 4096, "c": False, "d": None}
+
+
+def test_a_drafter_checkpoint_implies_a_draft_model(tmp_path):
+    assert read(tmp_path, "model: a/b\ndrafter: {checkpoint: a/c}").drafter.kind == "draft_model"
+
+
+def test_a_hub_id_or_a_folder_stands_for_its_default_recipe(tmp_path):
+    recipe = open_recipe("Qwen/Qwen2.5-0.5B").recipe
+    assert (recipe.name, recipe.model.checkpoint, recipe.drafter.kind) == ("Qwen2.5-0.5B", "Qwen/Qwen2.5-0.5B", "copy")
+    assert open_recipe(tmp_path).recipe.name == tmp_path.name
+    with pytest.raises(RecipeError, match="No such file"):
+        open_recipe("recipes/absent.yaml")
+
+
+def test_shipped_recipes_are_valid():
+    names = {open_recipe(path).recipe.name for path in (Path(__file__).parents[2] / "recipes").glob("*.yaml")}
+    assert names >= {"smollm2-135m", "smollm2-360m", "qwen3-8b", "llama-1b-random", "llama-8b-random"}
