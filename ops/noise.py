@@ -1,0 +1,30 @@
+"""Counter-based noise: a draw depends on its key and its counter, and on nothing that was drawn before."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_LOW_WORD = 0xFFFFFFFF
+BELOW_ONE = 1 - 2**-24  # the largest float32 under 1
+
+
+def philox(key: tuple[int, int], first: Tensor, rest: tuple[int, int, int]) -> Tensor:
+    """The first word of Philox 4x32-10 (Salmon et al., 2011) for the counters (first[i], *rest), as int64."""
+    c0 = first.numpy().astype(np.uint64)
+    c1, c2, c3 = (np.full_like(c0, word) for word in rest)
+    k0, k1 = (word & _LOW_WORD for word in key)
+    for _ in range(10):
+        p0, p2 = c0 * np.uint64(0xD2511F53), c2 * np.uint64(0xCD9E8D57)
+        c0, c1, c2, c3 = (p2 >> 32) ^ c1 ^ k0, p2 & _LOW_WORD, (p0 >> 32) ^ c3 ^ k1, p0 & _LOW_WORD
+        k0, k1 = (k0 + 0x9E3779B9) & _LOW_WORD, (k1 + 0xBB67AE85) & _LOW_WORD
+    return torch.from_numpy(c0.astype(np.int64))
+
+
+def uniform(bits: Tensor) -> Tensor:
+    """Never 0 or 1, and finest near 0."""
+    return ((bits.float() + 0.5) * 2**-32).clamp(max=BELOW_ONE)
+
+
+def gumbel(bits: Tensor) -> Tensor:
+    """Its large values, which decide a draw, come from the fine end of `uniform`."""
+    return -torch.log(-torch.log1p(-uniform(bits)))

@@ -1,0 +1,50 @@
+"""Packed rows. The live rows of every lane lie back to back, and `count` says how many there are."""
+
+import torch
+
+from recipec.ops.registry import In, Out, op
+from recipec.schema.records import Lane, Row, Span
+
+
+@op
+def pack_rows(spans: In, text: In, rows: Out, lanes: Out, count: Out, *, select: str, step: int = 0) -> None:
+    """Lays out some positions of each lane's text as rows. `select` is one of:
+
+    inputs      the whole span
+    last        the span's last position, if a token is sampled after it
+    unabsorbed  from the end of the drafter's state through the pending token
+    draft       the position from which draft number `step` is drawn, if the span has room for that draft
+    """
+    packed = 0
+    for lane, span in enumerate(spans.tolist()):
+        slot, start, inputs = span[Span.SLOT], span[Span.START], span[Span.INPUTS]
+        first, length = {
+            "inputs": (start, inputs),
+            "last": (start + inputs - 1, span[Span.SAMPLES]),
+            "unabsorbed": (span[Span.DRAFTED], start + 1 - span[Span.DRAFTED]),
+            "draft": (start + step, int(step < inputs - 1)),
+        }[select]
+        length = length if slot >= 0 else 0
+        lanes[lane] = torch.tensor([slot, packed, length, first])  # in the order of Lane
+        if not length:
+            continue
+        depth = torch.arange(length) + step
+        table = rows[packed : packed + length]
+        table[:, Row.TOKEN] = text[slot, first : first + length]
+        table[:, Row.SLOT] = slot
+        table[:, Row.POSITION] = torch.arange(first, first + length)
+        table[:, Row.LANE] = lane
+        table[:, Row.DEPTH] = depth
+        table[:, Row.CELL] = depth * len(spans) + lane
+        table[:-1, Row.DRAFT] = table[1:, Row.TOKEN]
+        table[-1, Row.DRAFT] = -1
+        packed += length
+    count[0] = packed
+
+
+@op
+def gather_rows(x: In, x_lanes: In, rows: In, count: In, out: Out) -> None:
+    """Picks, from activations packed as `x_lanes` says, those at the positions of `rows`."""
+    live = rows[: int(count)]
+    lane = x_lanes[live[:, Row.LANE]]
+    out[: len(live)] = x[lane[:, Lane.FIRST_ROW] + live[:, Row.POSITION] - lane[:, Lane.POSITION]]
