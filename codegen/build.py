@@ -1,0 +1,135 @@
+"""Compiles kernels to cubins, in parallel and through a cache. It needs no GPU."""
+
+import contextlib
+import hashlib
+import importlib.metadata
+import os
+import queue
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import msgpack
+
+from recipec.codegen.cache import cache_folder
+from recipec.codegen.kernel import KernelSource
+from recipec.schema.errors import RecipecError
+from recipec.schema.manifest import CudaTarget, Kernel
+from recipec.schema.targets import SHARED_KIB, capability
+
+_MAX_WORKERS = 32
+_WORKER = Path(__file__).with_name("worker.py")
+
+Compiled = dict[str, Any]  # the worker's reply
+
+
+def build_kernels(
+    sources: Mapping[str, Mapping[str, KernelSource]], on_kernel: Callable[[int, int], None]
+) -> tuple[dict[str, CudaTarget], dict[str, bytes]]:
+    """Takes sources by target and name. Returns the manifest's entries, and the files that they name."""
+    jobs = [(target, source) for target, kernels in sources.items() for _, source in sorted(kernels.items())]
+    kernels: dict[str, dict[str, Kernel]] = {target: {} for target in sources}
+    cuda_major: dict[str, int] = {}
+    files: dict[str, bytes] = {}
+    for (target, source), made in zip(jobs, compile_all(jobs, on_kernel), strict=True):
+        if made["shared_bytes"] > SHARED_KIB[target] * 1024:
+            raise RecipecError(
+                f"kernel {source.name} needs {made['shared_bytes']} bytes of shared memory, and {target} has "
+                f"{SHARED_KIB[target]} KiB: this model's shapes are too large for that architecture"
+            )
+        kernel = kernels[target][source.name] = Kernel(
+            symbol=source.symbol,
+            source=f"kernels/{target}/{source.name}.py",
+            cubin=f"kernels/{target}/{source.name}.cubin",
+            threads=made["threads"],
+            shared_bytes=made["shared_bytes"],
+            parameters=len(source.signature),
+            hidden_parameters=made["hidden_parameters"],
+        )
+        files |= {kernel.source: source.text.encode(), kernel.cubin: made["cubin"]}
+        cuda_major[target] = made["cuda_major"]
+    return {target: CudaTarget(cuda_major[target], kernels[target]) for target in sources}, files
+
+
+def compile_all(jobs: Sequence[tuple[str, KernelSource]], on_kernel: Callable[[int, int], None]) -> list[Compiled]:
+    if not jobs:
+        return []
+    requests = [msgpack.packb(asdict(source) | {"capability": capability(target)}) for target, source in jobs]
+    tools = _triton_version().encode() + _WORKER.read_bytes()
+    paths = [cache_folder() / "kernels" / hashlib.sha256(tools + request).hexdigest() for request in requests]
+    made = {index: reply for index, path in enumerate(paths) if (reply := _recall(path))}
+    missing = [index for index in range(len(jobs)) if index not in made]
+    on_kernel(len(made), len(jobs))
+    with _workers(min(len(missing), _cores(), _MAX_WORKERS)) as submit:
+        running = {submit(requests[index]): index for index in missing}
+        for future in as_completed(running):
+            index = running[future]
+            made[index] = future.result()
+            if error := made[index].get("error"):
+                target, source = jobs[index]
+                raise RecipecError(f"Triton could not compile kernel {source.name} for {target}:\n{error}")
+            _remember(paths[index], made[index])
+            on_kernel(len(made), len(jobs))
+    return [made[index] for index in range(len(jobs))]
+
+
+@contextlib.contextmanager
+def _workers(count: int) -> Iterator[Callable[[bytes], Any]]:
+    """Plain child processes: multiprocessing would run the caller's main module again in each of them."""
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_")}
+    command = [sys.executable, "-P", str(_WORKER)]
+    idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
+
+    def exchange(request: bytes) -> Compiled:
+        worker = idle.get()
+        assert worker.stdin and worker.stdout
+        try:
+            worker.stdin.write(request)
+            return dict(msgpack.Unpacker(worker.stdout).unpack())
+        except (BrokenPipeError, msgpack.OutOfData):
+            return {"error": f"its process ended with status {worker.wait()}"}
+        finally:
+            idle.put(worker)
+
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            pipe = subprocess.PIPE  # a session of its own keeps Ctrl-C from it; it ends when its input closes
+            worker = subprocess.Popen(command, 0, stdin=pipe, stdout=pipe, env=environment, start_new_session=True)
+            idle.put(stack.enter_context(worker))
+        threads = ThreadPoolExecutor(max(count, 1))
+        stack.callback(threads.shutdown, cancel_futures=True)
+        yield lambda request: threads.submit(exchange, request)
+
+
+def _cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def _triton_version() -> str:
+    try:
+        return importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        raise RecipecError("compiling for a GPU needs Triton, which installs on Linux only; use --target cpu") from None
+
+
+def _recall(path: Path) -> Compiled | None:
+    try:
+        stored = path.read_bytes()
+    except OSError:
+        return None
+    digest, packed = stored[:32], stored[32:]
+    return dict(msgpack.unpackb(packed)) if digest == hashlib.sha256(packed).digest() else None
+
+
+def _remember(path: Path, made: Compiled) -> None:
+    packed = msgpack.packb(made)
+    with contextlib.suppress(OSError):  # a cache that cannot be written only costs time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(hashlib.sha256(packed).digest() + packed)
+        Path(file.name).replace(path)

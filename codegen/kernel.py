@@ -1,0 +1,65 @@
+"""A kernel's source, rendered from a template and specialised."""
+
+import functools
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+
+from recipec.schema import records
+from recipec.schema.buffers import PAGE_TOKENS
+
+Constant = bool | int | float | str | None
+
+
+@dataclass(frozen=True)
+class KernelSource:
+    symbol: str
+    text: str
+    signature: tuple[tuple[str, str], ...]  # (parameter, Triton type)
+    warps: int
+    stages: int
+    contract: bool  # whether a multiply and an add may become one instruction, which rounds differently
+
+    @functools.cached_property
+    def name(self) -> str:
+        """Equal kernels get equal names, which is how they are deduplicated."""
+        identity = json.dumps([self.text, self.signature, self.warps, self.stages, self.contract])
+        return f"{self.symbol}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
+
+
+def power_of_two(at_least: int) -> int:
+    return 1 << (at_least - 1).bit_length()
+
+
+def _halvings(size: int, until: int) -> list[int]:
+    """size / 2, size / 4, ..., until."""
+    return [size >> shift for shift in range(1, (size // until).bit_length())]
+
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    lstrip_blocks=True,
+    keep_trailing_newline=True,
+    auto_reload=False,
+)
+_TEMPLATES.globals |= {name: value for name, value in vars(records).items() if name[0].isupper()}
+_TEMPLATES.globals |= {"PAGE_TOKENS": PAGE_TOKENS, "power_of_two": power_of_two, "halvings": _halvings}
+
+
+@functools.lru_cache(maxsize=4096)
+def render(
+    template: str,
+    signature: tuple[tuple[str, str], ...],
+    warps: int,
+    stages: int,
+    contract: bool,
+    **constants: Constant,
+) -> KernelSource:
+    """Cached, since every layer of every program asks for the same few kernels."""
+    text = _TEMPLATES.get_template(f"{template}.j2").render(symbol=template, parameters=dict(signature), **constants)
+    return KernelSource(template, text, signature, warps, stages, contract)

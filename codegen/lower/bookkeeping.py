@@ -1,0 +1,37 @@
+"""Lowerings of the integer ops that open, pack, draft and commit."""
+
+from recipec.codegen.kernel import power_of_two
+from recipec.codegen.site import Site, blocks, lowers
+from recipec.ops import drafting, rows, transaction
+
+_PACK_BLOCK = 128  # rows
+
+
+@lowers(transaction.count_prompt)
+def count_prompt(site: Site) -> None:
+    site.launch("count_prompt", [1], warps=16, vocabulary=site["counts"][0], block=4096)
+
+
+@lowers(transaction.open_spans, transaction.commit, drafting.copy_drafts, drafting.settle_drafter)
+def one_warp_to_a_lane(site: Site) -> None:
+    # One warp moves in step, so these kernels may store to what they have loaded with no barrier between.
+    site.launch(site.op.name, [site["spans"][0]], warps=1)
+
+
+@lowers(drafting.find_match)
+def find_match(site: Site) -> None:
+    site.launch("find_match", [site["spans"][0]], warps=16, block=2048, **site.op.attributes)  # type: ignore[arg-type]
+
+
+@lowers(rows.pack_rows)
+def pack_rows(site: Site) -> None:
+    batch = site["spans"][0]
+    site.launch(
+        "pack_rows",
+        [batch, blocks(site["rows"][0] // batch, _PACK_BLOCK)],
+        warps=1,
+        scalars={"step": int(site.op.attributes["step"])},
+        select=site.op.attributes["select"],
+        lane_block=max(32, power_of_two(batch)),
+        block=_PACK_BLOCK,
+    )

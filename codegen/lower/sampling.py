@@ -1,0 +1,59 @@
+"""Lowers the sampler. Each op is one launch over chunks of the vocabulary, then one block to a row."""
+
+from recipec.codegen.site import Site, lowers
+from recipec.ops import noise, sampling
+from recipec.ops.sampling import SCORE_CHUNK
+
+_GROUP = 32  # tokens that share one peak
+_CANDIDATE_GROUPS = 128  # the groups with the highest peaks, which hold the cut unless the distribution is flat
+
+
+@lowers(sampling.filter_logits)
+def filter_logits(site: Site) -> None:
+    capacity, logit_columns = site["logits"]
+    columns = site["scores"][1]
+    site.reserve("peaks", (capacity, columns // _GROUP), "float32")
+    site.reserve("masses", (capacity, columns // _GROUP), "float32")
+    site.reserve("chosen", (capacity, _CANDIDATE_GROUPS), "int32")
+    site.launch(
+        "score_tokens",
+        [columns // SCORE_CHUNK, capacity],
+        early=["count", "rows", "request", "settings"],
+        vocabulary=site["counts"][0],
+        logit_columns=logit_columns,
+        columns=columns,
+        chunk=SCORE_CHUNK,
+        group=_GROUP,
+        lowest=sampling.LOWEST,
+    )
+    site.launch(
+        "find_cut",
+        [capacity],
+        warps=8,
+        early=["count", "rows", "request", "settings"],
+        columns=columns,
+        group=_GROUP,
+        candidate_groups=_CANDIDATE_GROUPS,
+        sweep=16384,
+        lowest=sampling.LOWEST,
+    )
+
+
+@lowers(sampling.draw_drafts, sampling.verify_drafts)
+def draw(site: Site) -> None:
+    capacity, columns = site["rows"][0], site["scores"][1]
+    chunks = columns // SCORE_CHUNK
+    site.reserve("best_scores", (capacity, chunks), "float32")
+    site.reserve("best_tokens", (capacity, chunks), "int32")
+    for template, grid, warps in (("draw_chunks", [chunks, capacity], 4), ("pick_token", [capacity], 1)):
+        site.launch(
+            template,
+            grid,
+            warps=warps,
+            early=["count", "rows", "request", "settings"],
+            verifies=site.op.name == sampling.verify_drafts.__name__,
+            columns=columns,
+            chunk=SCORE_CHUNK,
+            below_one=noise.BELOW_ONE,
+            residual_floor=sampling.RESIDUAL_FLOOR,
+        )

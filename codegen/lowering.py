@@ -1,0 +1,44 @@
+"""A program's ops to its launches."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+import recipec.codegen.lower  # noqa: F401 (registers the lowerings)
+from recipec.codegen.kernel import KernelSource
+from recipec.codegen.site import LOWERINGS, Site, has_dependent_launch
+from recipec.schema.buffers import Arena, Buffer
+from recipec.schema.program import Launch, Op
+
+
+@dataclass(frozen=True)
+class Lowered:
+    ops: tuple[Op, ...]  # with their workspace named
+    workspace: dict[str, Buffer]
+    launches: dict[str, tuple[Launch, ...]]  # by target
+    kernels: dict[str, dict[str, KernelSource]]  # by target, then by name
+
+
+def lower(
+    ops: Sequence[Op], buffers: Mapping[str, Buffer], arenas: Mapping[Arena, int], targets: Sequence[str]
+) -> Lowered:
+    named = list(ops)
+    workspace: dict[str, Buffer] = {}
+    launches: dict[str, list[Launch]] = {target: [] for target in targets}
+    kernels: dict[str, dict[str, KernelSource]] = {target: {} for target in targets}
+    for target in targets:
+        # A dependent launch starts once the launch before it has itself stopped waiting. So everything older is
+        # complete, and only what that one launch writes is unsafe to read early.
+        in_progress: set[str] | None = None
+        for index, op in enumerate(ops):
+            arguments = {parameter: buffers[name] for parameter, name in op.buffers.items()}
+            site = Site(op, f"{op.name}@{index}", target, arguments, arenas)
+            LOWERINGS[op.name](site)
+            reserved = {parameter: buffer.name for parameter, buffer in site.workspace.items()}
+            named[index] = replace(op, workspace=named[index].workspace | reserved)
+            workspace |= {buffer.name: buffer for buffer in site.workspace.values()}
+            for call in site.calls:
+                dependent = has_dependent_launch(target) and in_progress is not None and not call.early & in_progress
+                launches[target].append(Launch(index, call.kernel.name, call.grid, call.arguments, dependent))
+                kernels[target][call.kernel.name] = call.kernel
+                in_progress = {*op.writes.values(), *reserved.values()}
+    return Lowered(tuple(named), workspace, {target: tuple(made) for target, made in launches.items()}, kernels)

@@ -1,0 +1,94 @@
+"""What a lowering sees of one op on one target, and how it answers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+from recipec.codegen.kernel import Constant, KernelSource, render
+from recipec.ops.registry import OpFunction
+from recipec.schema.buffers import ITEM_BYTES, Arena, Buffer, DType
+from recipec.schema.program import Op
+from recipec.schema.targets import capability
+
+_POINTER_TYPES: dict[DType, str] = {"float32": "*fp32", "bfloat16": "*bf16", "int32": "*i32"}
+
+
+def has_dependent_launch(target: str) -> bool:
+    return capability(target) >= 90
+
+
+@dataclass(frozen=True)
+class Call:
+    kernel: KernelSource
+    grid: tuple[int, int, int]
+    arguments: tuple[str | int, ...]
+    early: frozenset[str]  # buffers that it reads before it waits for the launch before it
+
+
+@dataclass
+class Site:
+    op: Op
+    label: str  # unique among the program's ops
+    target: str
+    buffers: dict[str, Buffer]  # by the op's parameter
+    arenas: Mapping[Arena, int]
+    workspace: dict[str, Buffer] = field(default_factory=dict)
+    calls: list[Call] = field(default_factory=list)
+
+    def __getitem__(self, parameter: str) -> tuple[int, ...]:
+        """An argument's shape."""
+        return self.buffers[parameter].shape
+
+    def reserve(self, parameter: str, shape: Sequence[int], dtype: DType) -> None:
+        """Asks for workspace, which the kernels get as one more argument. Its shape must suit every target."""
+        buffer = Buffer(f"{self.label}.{parameter}", "scratch", "scratch", dtype, tuple(shape))
+        self.buffers[parameter] = self.workspace[parameter] = buffer
+
+    def page_stride(self, parameter: str) -> int:
+        """Elements from one page of a buffer to the next."""
+        return self.arenas["pages"] // ITEM_BYTES[self.buffers[parameter].dtype]
+
+    def launch(
+        self,
+        template: str,
+        grid: Sequence[int],
+        *,
+        warps: int = 4,
+        stages: int = 1,
+        contract: bool = True,
+        early: Sequence[str] = (),
+        scalars: Mapping[str, int] | None = None,
+        **constants: Constant,
+    ) -> None:
+        """The kernel's parameters are the op's buffers under their own names, then the int32 `scalars`."""
+        scalars = scalars or {}
+        signature = [(name, _POINTER_TYPES[buffer.dtype]) for name, buffer in self.buffers.items()]
+        if any(buffer.arena == "slots" for buffer in self.buffers.values()):
+            constants["slot_stride"] = self.arenas["slots"] // 4  # elements: all state in a slot is 32-bit
+        kernel = render(
+            template,
+            (*signature, *((name, "i32") for name in scalars)),
+            warps,
+            stages,
+            contract,
+            dependent_launch=has_dependent_launch(self.target),
+            **constants,
+        )
+        x, y, z = (*grid, 1, 1)[:3]
+        arguments = (*(buffer.name for buffer in self.buffers.values()), *scalars.values())
+        self.calls.append(Call(kernel, (x, y, z), arguments, frozenset(self.buffers[name].name for name in early)))
+
+
+Lowering = Callable[[Site], None]
+LOWERINGS: dict[str, Lowering] = {}
+
+
+def lowers(*functions: OpFunction) -> Callable[[Lowering], Lowering]:
+    def register(lowering: Lowering) -> Lowering:
+        LOWERINGS.update(dict.fromkeys((function.__name__ for function in functions), lowering))
+        return lowering
+
+    return register
+
+
+def blocks(size: int, block: int) -> int:
+    return -(-size // block)

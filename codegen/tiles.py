@@ -1,0 +1,86 @@
+"""Tile shapes: measured ones from a table for each architecture, and otherwise a rule that fits its shared memory."""
+
+import functools
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from recipec.codegen.kernel import power_of_two
+from recipec.schema.buffers import DType
+from recipec.schema.targets import SHARED_KIB
+
+LINE_BYTES = 128  # of the L2 cache
+TABLES = Path(__file__).with_name("tile_tables")
+
+_BLOCKS_WANTED = 120  # about one to each multiprocessor of a large card
+
+
+@dataclass(frozen=True)
+class ProductTile:
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+    prefetch: int = 0  # bytes of each weight row that are pulled into L2 while the launch before still runs
+
+    @property
+    def shared_bytes(self) -> int:
+        """An upper bound, in bfloat16."""
+        return self.stages * (self.rows + self.columns) * self.depth * 2
+
+
+@dataclass(frozen=True)
+class AttentionTile:
+    rows: int  # (token, query head) pairs that share a key head
+    warps: int
+    stages: int
+
+
+def table_key(rows: int, outputs: int, inputs: int) -> str:
+    return f"{max(16, power_of_two(rows))}x{outputs}x{inputs}"
+
+
+def product_tile(target: str, dtype: DType, rows: int, outputs: int, inputs: int) -> ProductTile:
+    if dtype == "float32":  # for comparisons, not for speed: IEEE products do not use tensor cores
+        return ProductTile(16 if rows <= 32 else 64, 64, 32, warps=4, stages=2)
+    if measured := _table(target).get(table_key(rows, outputs, inputs)):
+        return ProductTile(*measured)
+    tile = _many_row_tile(rows, outputs) if rows > 64 else _few_row_tile(rows, outputs)
+    tile = replace(tile, depth=min(tile.depth, max(16, power_of_two(inputs))))
+    while tile.shared_bytes > SHARED_KIB[target] * 1024:
+        tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, depth=tile.depth // 2)
+    return tile
+
+
+def attention_tile(target: str, dtype: DType, head_size: int, striped: bool) -> AttentionTile:
+    if dtype == "float32":
+        return AttentionTile(16, warps=4, stages=1)
+    roomy = SHARED_KIB[target] * 128 >= 200 * power_of_two(head_size)
+    if striped:
+        return AttentionTile(16, warps=4, stages=3 if roomy else 2)
+    return AttentionTile(128, warps=8, stages=3) if roomy else AttentionTile(64, warps=4, stages=2)
+
+
+def _few_row_tile(rows: int, outputs: int) -> ProductTile:
+    """Bound by memory: as many bytes in flight as fit, over at least one block to a multiprocessor."""
+    tile_rows = max(16, power_of_two(rows))
+    if outputs >= 128 * _BLOCKS_WANTED:
+        return ProductTile(tile_rows, 64, 256, warps=4, stages=3, prefetch=1024)
+    columns = 32 if outputs >= 32 * _BLOCKS_WANTED else 16
+    return ProductTile(tile_rows, columns, 512 if tile_rows == 16 else 256, warps=2, stages=4, prefetch=1024)
+
+
+def _many_row_tile(rows: int, outputs: int) -> ProductTile:
+    """Bound by arithmetic: the largest tile that still gives every multiprocessor a block."""
+    for tile in (ProductTile(128, 256, 64, 8, 3), ProductTile(128, 128, 64, 8, 4), ProductTile(64, 128, 64, 4, 4)):
+        if -(-rows // tile.rows) * -(-outputs // tile.columns) >= _BLOCKS_WANTED:
+            return tile
+    return ProductTile(64, 64, 128, warps=4, stages=4)
+
+
+@functools.cache
+def _table(target: str) -> dict[str, list[int]]:
+    """From `table_key` to the fields of a ProductTile."""
+    path = TABLES / f"{target}.json"
+    return dict(json.loads(path.read_text())) if path.exists() else {}
