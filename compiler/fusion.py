@@ -1,0 +1,94 @@
+"""Passes that shorten a graph's op list without changing what it computes, apart from rounding less often."""
+
+from collections import defaultdict
+from dataclasses import replace
+
+from recipec.compiler.graph import Graph
+from recipec.ops.product import SQUARE_GROUP
+from recipec.schema.program import Op
+
+_SQUARE_ROWS = 16  # sums of squares have room for whole tiles of rows, so that kernels read them unmasked
+
+
+def drop_unused(graph: Graph) -> None:
+    """Drops ops that only write scratch which nothing reads, such as the tail of a draft model's prefill."""
+    needed: set[str] = set()
+    kept = []
+    for op in reversed(graph.ops):
+        if any(name in needed or graph[name].kind != "scratch" for name in op.writes.values()):
+            needed.update(op.reads.values())
+            kept.append(op)
+    graph.ops = kept[::-1]
+
+
+def fuse(graph: Graph) -> None:
+    """Folds gates, residual sums and norms into the products around them."""
+    _Fusion(graph).run()
+
+
+class _Fusion:
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.ops: dict[int, Op] = dict(enumerate(graph.ops))
+        self.writer = {name: index for index, op in self.ops.items() for name in op.writes.values()}
+        self.readers: dict[str, list[int]] = defaultdict(list)
+        for index, op in self.ops.items():
+            for name in op.reads.values():
+                self.readers[name].append(index)
+
+    def run(self) -> None:
+        rules = {"swiglu": self.fold_gate, "add": self.fold_residual, "rms_norm": self.split_norm}
+        for index in list(self.ops):
+            if rule := rules.get(self.ops[index].name):
+                rule(index, self.ops[index])
+        self.graph.ops = list(self.ops.values())
+
+    def fold_gate(self, index: int, gate: Op) -> None:
+        at = self.open_product(gate.reads["x"], sole_reader=index)
+        if at is not None and "gated" not in self.ops[at].attributes and "residual" not in self.ops[at].reads:
+            self.ops[at] = replace(self.ops[at], attributes=self.ops[at].attributes | {"gated": True})
+            self.redirect(at, index)
+
+    def fold_residual(self, index: int, add: Op) -> None:
+        residual, update = sorted((add.reads["x"], add.reads["y"]), key=lambda name: self.writer.get(name, -1))
+        at = self.open_product(update, sole_reader=index)
+        if at is not None and "residual" not in self.ops[at].reads:
+            self.ops[at] = replace(self.ops[at], reads=self.ops[at].reads | {"residual": residual})
+            self.redirect(at, index)
+
+    def split_norm(self, index: int, norm: Op) -> None:
+        """See `ops.product.linear`. A norm that is not between two products keeps its own launch."""
+        at, normed = self.open_product(norm.reads["x"]), norm.writes["out"]
+        users = [self.ops[reader] for reader in self.readers[normed]]
+        if at is None or "gated" in self.ops[at].attributes:
+            return
+        if any(user.name != "linear" or user.reads["x"] != normed for user in users):
+            return
+        rows, columns = self.graph[normed].shape
+        shape = (-(-columns // SQUARE_GROUP), -(-rows // _SQUARE_ROWS) * _SQUARE_ROWS)
+        squares = self.graph.scratch(f"{norm.reads['weight']}.squares", shape, "float32").name
+        self.ops[at] = replace(
+            self.ops[at],
+            reads=self.ops[at].reads | {"norm_weight": norm.reads["weight"]},
+            writes=self.ops[at].writes | {"weighted": normed, "out_squares": squares},
+        )
+        for reader, user in zip(self.readers[normed], users, strict=True):
+            self.ops[reader] = replace(
+                user, reads=user.reads | {"squares": squares}, attributes=user.attributes | norm.attributes
+            )
+        del self.ops[index]
+
+    def open_product(self, name: str, sole_reader: int | None = None) -> int | None:
+        """The product whose output this is, if its epilogue can still grow."""
+        at = self.writer.get(name)
+        if at not in self.ops or self.ops[at].name != "linear" or self.ops[at].writes != {"out": name}:
+            return None
+        if sole_reader is not None and (self.readers[name] != [sole_reader] or self.graph[name].kind != "scratch"):
+            return None
+        return at
+
+    def redirect(self, product: int, folded: int) -> None:
+        """Has the product write what the folded op wrote, and drops that op."""
+        out = self.ops.pop(folded).writes["out"]
+        self.ops[product] = replace(self.ops[product], writes={"out": out})
+        self.writer[out] = product

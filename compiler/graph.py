@@ -1,0 +1,70 @@
+"""Records ops over buffers. Model, drafter and round code all write to a Graph."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from recipec.ops import OPS
+from recipec.ops.registry import Access, OpFunction
+from recipec.schema.buffers import Arena, Buffer, DType, Kind, aligned
+from recipec.schema.program import Attribute, Op, Phase
+
+
+@dataclass
+class Storage:
+    """The buffers that all programs share, each placed when it is first declared."""
+
+    buffers: dict[str, Buffer] = field(default_factory=dict)
+    sizes: dict[Arena, int] = field(default_factory=dict)
+
+    def declare(self, name: str, kind: Kind, arena: Arena, dtype: DType, shape: Sequence[int]) -> Buffer:
+        if name not in self.buffers:
+            self.buffers[name] = Buffer(name, kind, arena, dtype, tuple(shape), self.sizes.get(arena, 0))
+            self.sizes[arena] = aligned(self.buffers[name].end)
+        return self.buffers[name]
+
+
+@dataclass
+class Graph:
+    """One program in the making. Its scratch has no offsets until the arena planner has run."""
+
+    storage: Storage
+    dtype: DType  # of weights, activations and caches
+    phase: Phase = "verify"  # of the ops that are emitted next
+    ops: list[Op] = field(default_factory=list)
+    buffers: dict[str, Buffer] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Buffer:
+        return self.buffers.get(name) or self.storage.buffers[name]
+
+    def scratch(self, label: str, shape: Sequence[int], dtype: DType | None = None) -> Buffer:
+        name = f"{label}#{len(self.buffers)}"
+        self.buffers[name] = Buffer(name, "scratch", "scratch", dtype or self.dtype, tuple(shape))
+        return self.buffers[name]
+
+    def result(self, name: str, shape: Sequence[int], dtype: DType) -> Buffer:
+        """An output that the host can read until the next program runs."""
+        offset = max((aligned(other.end) for other in self.buffers.values() if other.arena == "results"), default=0)
+        self.buffers[name] = Buffer(name, "output", "results", dtype, tuple(shape), offset)
+        return self.buffers[name]
+
+    def paged_state(self, name: str, shape: Sequence[int]) -> Buffer:
+        """State that grows with the text; `shape` is that of one page."""
+        return self.storage.declare(name, "state", "pages", self.dtype, shape)
+
+    def slot_state(self, name: str, shape: Sequence[int], dtype: DType) -> Buffer:
+        """State of a fixed size; `shape` is that of one request."""
+        return self.storage.declare(name, "state", "slots", dtype, shape)
+
+    def emit(self, function: OpFunction, **arguments: Buffer | Attribute | None) -> None:
+        """Appends a call of an op. An argument that is None is left out."""
+        access = OPS[function.__name__].access
+        buffers = {name: value.name for name, value in arguments.items() if isinstance(value, Buffer)}
+        self.ops.append(
+            Op(
+                name=function.__name__,
+                phase=self.phase,
+                reads={name: buffer for name, buffer in buffers.items() if Access.READ in access[name]},
+                writes={name: buffer for name, buffer in buffers.items() if Access.WRITE in access[name]},
+                attributes={name: value for name, value in arguments.items() if isinstance(value, Attribute)},
+            )
+        )

@@ -1,0 +1,66 @@
+"""The sampler's blocks, which the round and the drafters share."""
+
+from dataclasses import dataclass
+
+from recipec import ops
+from recipec.compiler.graph import Graph
+from recipec.compiler.rows import Rows
+from recipec.ops.sampling import SCORE_CHUNK
+from recipec.schema import records
+from recipec.schema.buffers import Buffer
+
+COUNTS = "token_counts"  # a slot's penalty counts
+
+
+@dataclass(frozen=True)
+class Distributions:
+    """One filtered distribution for each depth of each lane, in the form that `ops.sampling` describes."""
+
+    scores: Buffer
+    laws: Buffer
+
+    @staticmethod
+    def allocate(graph: Graph, label: str, cells: int) -> "Distributions":
+        columns = -(-graph[COUNTS].shape[0] // SCORE_CHUNK) * SCORE_CHUNK
+        return Distributions(
+            graph.scratch(f"{label}.scores", (cells, columns), "float32"),
+            graph.scratch(f"{label}.laws", (cells, 2), "float32"),
+        )
+
+
+def filter_logits(graph: Graph, rows: Rows, logits: Buffer, into: Distributions) -> None:
+    graph.emit(
+        ops.sampling.filter_logits,
+        logits=logits,
+        text=graph[records.TEXT],
+        counts=graph[COUNTS],
+        logit_bias=graph[records.LOGIT_BIAS],
+        **_operands(graph, rows, into),
+    )
+
+
+def draw_drafts(graph: Graph, rows: Rows, q: Distributions) -> None:
+    graph.emit(ops.sampling.draw_drafts, text=graph[records.TEXT], **_operands(graph, rows, q))
+
+
+def verify_drafts(graph: Graph, rows: Rows, p: Distributions, q: Distributions | None) -> Buffer:
+    sampled = graph.scratch("sampled", (rows.capacity,), "int32")
+    graph.emit(
+        ops.sampling.verify_drafts,
+        sampled=sampled,
+        draft_scores=q.scores if q else None,
+        draft_laws=q.laws if q else None,
+        **_operands(graph, rows, p),
+    )
+    return sampled
+
+
+def _operands(graph: Graph, rows: Rows, distributions: Distributions) -> dict[str, Buffer]:
+    return {
+        "scores": distributions.scores,
+        "laws": distributions.laws,
+        "rows": rows.table,
+        "count": rows.count,
+        "request": graph[records.REQUEST],
+        "settings": graph[records.SETTINGS],
+    }
