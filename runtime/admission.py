@@ -1,0 +1,67 @@
+"""What a request must satisfy before it is queued."""
+
+import math
+from collections.abc import Iterable, Sequence
+from numbers import Integral, Real
+
+from recipec.runtime.messages import Sampling, Started
+from recipec.schema.errors import RequestError
+from recipec.schema.records import MAX_STOP_TOKENS
+
+# Inclusive. Within these, every score stays finite in float32.
+_RANGES = {
+    "temperature": (0, 1000),
+    "top_p": (0, 1),
+    "min_p": (0, 1),
+    "repetition_penalty": (0.001, 1000),
+    "presence_penalty": (-2, 2),
+    "frequency_penalty": (-2, 2),
+}
+_LEAST = {"max_tokens": 1, "min_tokens": 0, "top_k": -1, "choice": 0, "seed": -math.inf}
+_OPTIONAL = ("max_tokens", "seed")
+_MAX_BIAS = 100
+
+
+def check_request(prompt: Sequence[int], sampling: Sampling, started: Started) -> None:
+    if not len(prompt):
+        raise RequestError("the prompt is empty", "prompt")
+    if len(prompt) >= started.context:
+        raise RequestError(
+            f"the prompt has {len(prompt)} tokens, and the context of {started.context} has room for at most "
+            f"{started.context - 1} and an answer",
+            "prompt",
+            "context_length_exceeded",
+        )
+    _check_ids("prompt", prompt, started.vocabulary)
+    _check_ids("stop_token_ids", sampling.stop_token_ids, started.vocabulary)
+    _check_ids("logit_bias", sampling.logit_bias, started.vocabulary)
+    for name, (low, high) in _RANGES.items():
+        _check_range(name, getattr(sampling, name), low, high)
+    for bias in sampling.logit_bias.values():
+        _check_range("logit_bias", bias, -_MAX_BIAS, _MAX_BIAS)
+    for name, least in _LEAST.items():
+        value = getattr(sampling, name)
+        if not (value is None and name in _OPTIONAL) and not (isinstance(value, Integral) and value >= least):
+            bound = f" of at least {least}" if math.isfinite(least) else ""
+            raise RequestError(f"{name} is {value!r}; it must be a whole number{bound}", name)
+    if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
+        raise RequestError(f"min_tokens is {sampling.min_tokens}, above max_tokens {sampling.max_tokens}", "min_tokens")
+    stops = len(stop_tokens(sampling, started))
+    if stops > min(MAX_STOP_TOKENS, started.vocabulary - 1):
+        limit = min(MAX_STOP_TOKENS, started.vocabulary - 1)
+        raise RequestError(f"there are {stops} stop tokens, EOS included; the limit is {limit}", "stop_token_ids")
+
+
+def stop_tokens(sampling: Sampling, started: Started) -> list[int]:
+    return sorted({*sampling.stop_token_ids, *(() if sampling.ignore_eos else started.eos_token_ids)})
+
+
+def _check_ids(param: str, ids: Iterable[int], vocabulary: int) -> None:
+    for token in ids:
+        if not (isinstance(token, int | Integral) and 0 <= token < vocabulary):
+            raise RequestError(f"{param} holds the token id {token!r}; ids run from 0 to {vocabulary - 1}", param)
+
+
+def _check_range(param: str, value: float, low: float, high: float) -> None:
+    if not (isinstance(value, Real) and low <= value <= high):
+        raise RequestError(f"{param} is {value!r}; it must be from {low} to {high}", param)

@@ -1,0 +1,59 @@
+"""The devices that run programs. Each is imported only once it is chosen, since the CPU device brings in torch."""
+
+from typing import TYPE_CHECKING
+
+from recipec.schema.errors import DeviceError
+from recipec.schema.targets import CPU, TARGETS
+
+if TYPE_CHECKING:
+    from recipec.runtime.bundle import Bundle
+    from recipec.runtime.devices.base import Device
+
+
+def local_target() -> str:
+    """This machine's GPU architecture, or "cpu" if it has none that can be compiled for."""
+    try:
+        target = _gpu_target()
+    except DeviceError:
+        return CPU
+    return target if target in TARGETS else CPU
+
+
+def open_device(bundle: "Bundle", choice: str) -> "Device":
+    """`choice` is "cpu", "cuda" or "auto". Only a bundle that names the CPU as a target falls back to it unasked."""
+    manifest = bundle.manifest
+    if choice not in ("auto", "cpu", "cuda"):
+        raise DeviceError(f'the device is "{choice}"; it can be auto, cpu or cuda')
+    if choice == "cuda" or (choice == "auto" and manifest.cuda):
+        try:
+            return _open_cuda(bundle)
+        except DeviceError:
+            if choice == "cuda" or CPU not in manifest.targets or local_target() in manifest.cuda:
+                raise
+    try:
+        from recipec.runtime.devices.cpu import CpuDevice
+    except ImportError as error:
+        raise DeviceError(f"the CPU device needs torch: {error}") from None
+    return CpuDevice()
+
+
+def _open_cuda(bundle: "Bundle") -> "Device":
+    compiled = f"{bundle.folder} was compiled for {', '.join(bundle.manifest.targets)}"
+    try:
+        target = _gpu_target()
+    except DeviceError as error:
+        raise DeviceError(f"{compiled}, but {error}; --device cpu runs any bundle on the CPU") from None
+    if target not in bundle.manifest.cuda:
+        remedy = f"compile it with --target {target}" if target in TARGETS else "recipec has no kernels for that"
+        raise DeviceError(f"{compiled}, and this machine's GPU is {target}; {remedy}")
+    from recipec.runtime.devices.cuda import CudaDevice
+
+    return CudaDevice(bundle.manifest.cuda[target], bundle.read)
+
+
+def _gpu_target() -> str:
+    try:
+        from recipec.runtime.devices.driver import gpu_target
+    except ImportError:
+        raise DeviceError("no GPU can be used without the cuda-bindings package") from None
+    return gpu_target()

@@ -1,0 +1,76 @@
+"""Turns a stored list of launches back into a CUDA graph."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from recipec.runtime.devices.driver import checked, cu
+from recipec.schema.manifest import Kernel
+from recipec.schema.program import Launch
+
+
+class Capturer:
+    def __init__(self, stream: Any, kernels: Mapping[str, Kernel], read: Callable[[str], bytes]) -> None:
+        self._stream, self._kernels, self._read = stream, kernels, read
+        self._modules: list[Any] = []
+        self._functions: dict[str, Any] = {}
+        self._configs: dict[tuple[str, tuple[int, int, int], bool], Any] = {}  # dear to build, and every layer repeats
+        self._graphs: list[Any] = []
+
+    def capture(self, launches: Sequence[Launch], addresses: Mapping[str, int]) -> Any:
+        """Returns an executable graph, which lives until `close`."""
+        # Every argument gets 8 bytes. The driver reads as many of them as the parameter has, from the low end.
+        words: list[int] = []
+        calls = []
+        for launch in launches:
+            calls.append((self._config(launch), self._function(launch.kernel), len(words)))
+            words += [addresses[argument] if isinstance(argument, str) else argument for argument in launch.arguments]
+            words += [0] * self._kernels[launch.kernel].hidden_parameters
+        values = np.array(words, np.int64)
+        pointers = values.ctypes.data + 8 * np.arange(len(words), dtype=np.int64)
+        table = pointers.ctypes.data
+
+        checked(cu.cuStreamBeginCapture(self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
+        try:
+            for config, function, first_word in calls:
+                checked(cu.cuLaunchKernelEx(config, function, table + 8 * first_word, 0))
+        finally:
+            ended = cu.cuStreamEndCapture(self._stream)
+        graph = checked(ended)
+        executable = checked(cu.cuGraphInstantiate(graph, 0))
+        self._graphs.append(executable)
+        checked(cu.cuGraphDestroy(graph))
+        checked(cu.cuGraphUpload(executable, self._stream))  # or its first replay would allocate
+        return executable
+
+    def close(self) -> None:
+        while self._graphs:
+            cu.cuGraphExecDestroy(self._graphs.pop())
+        while self._modules:
+            cu.cuModuleUnload(self._modules.pop())
+
+    def _function(self, name: str) -> Any:
+        if name not in self._functions:
+            kernel = self._kernels[name]
+            self._modules.append(checked(cu.cuModuleLoadData(self._read(kernel.cubin))))
+            function = checked(cu.cuModuleGetFunction(self._modules[-1], kernel.symbol.encode()))
+            limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            checked(cu.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
+            self._functions[name] = function
+        return self._functions[name]
+
+    def _config(self, launch: Launch) -> Any:
+        key = (launch.kernel, launch.grid, launch.dependent)
+        if key not in self._configs:
+            kernel = self._kernels[launch.kernel]
+            config = self._configs[key] = cu.CUlaunchConfig()
+            config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+            config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
+            config.sharedMemBytes, config.hStream = kernel.shared_bytes, self._stream
+            if launch.dependent:  # capture turns this into a programmatic edge
+                overlap = cu.CUlaunchAttribute()
+                overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+                overlap.value.programmaticStreamSerializationAllowed = 1
+                config.attrs, config.numAttrs = [overlap], 1
+        return self._configs[key]

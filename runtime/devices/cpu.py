@@ -1,0 +1,112 @@
+"""Runs each op's torch function over the same arenas and offsets as a GPU would use."""
+
+import functools
+import mmap
+import os
+import time
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from recipec.ops import OPS
+from recipec.runtime.devices.base import POISON
+from recipec.schema.buffers import FRAMES, INDEXED_ARENAS, Arena, Buffer
+from recipec.schema.errors import BundleError
+from recipec.schema.program import Op, Program
+from recipec.schema.shards import StoredTensor
+
+_MEMORY_SHARE = 0.8  # of the machine's; pages that no request reaches are never touched, and so take none
+
+Step = Callable[[], None]
+
+
+class CpuDevice:
+    name = "CPU"
+    depth = 1
+
+    def __init__(self) -> None:
+        self._blocks: dict[Arena, torch.Tensor] = {}  # uint8 [block, byte]
+        self._buffers: dict[str, Buffer] = {}
+        self._mapped: dict[str, torch.Tensor] = {}
+        self._programs: dict[tuple[str, int], list[Step]] = {}
+        self._seconds = [0.0] * FRAMES
+
+    def memory_budget(self, limit: float | None) -> int:
+        return int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * _MEMORY_SHARE)
+
+    def allocate(self, arenas: Mapping[Arena, int], blocks: Mapping[Arena, int], buffers: Sequence[Buffer]) -> None:
+        self._blocks = {arena: torch.empty(blocks[arena], size, dtype=torch.uint8) for arena, size in arenas.items()}
+        self._buffers = {buffer.name: buffer for buffer in buffers}
+
+    def load_weights(self, stored: Mapping[str, StoredTensor]) -> None:
+        """Maps the shards, so that a start reads nothing twice and several processes share one copy."""
+        files = {path: _mapped_bytes(path) for path in {tensor.path for tensor in stored.values()}}
+        for name, tensor in stored.items():
+            self._mapped[name] = _typed(files[tensor.path][tensor.start :], self._buffers[name])
+
+    def load(self, program: Program) -> None:
+        buffers = self._buffers | {buffer.name: buffer for buffer in program.buffers}
+        view = functools.cache(self.view)
+        for frame in range(FRAMES):
+            self._programs[program.name, frame] = [
+                _bind(op, {name: view(buffers[buffer], frame) for name, buffer in (op.reads | op.writes).items()})
+                for op in program.ops
+            ]
+
+    def view(self, buffer: Buffer, frame: int = 0) -> torch.Tensor:
+        """A buffer as its ops see it."""
+        if buffer.name in self._mapped:
+            return self._mapped[buffer.name]
+        blocks = self._blocks[buffer.arena][:, buffer.offset :]
+        if buffer.arena in INDEXED_ARENAS:
+            return _typed(blocks, buffer)
+        return _typed(blocks[frame if buffer.arena == "frames" else 0], buffer)
+
+    def memory(self, arena: Arena, offset: int, size: int) -> NDArray[np.uint8]:
+        return self._bytes(arena)[offset : offset + size].copy()
+
+    def write(self, arena: Arena, offset: int, values: NDArray[Any]) -> None:
+        self._bytes(arena)[offset : offset + values.nbytes] = values.reshape(-1).view(np.uint8)
+
+    def frame(self, buffer: Buffer, frame: int) -> NDArray[np.int32]:
+        return self.view(buffer, frame).numpy()
+
+    def poison(self, arena: Arena) -> None:
+        self._blocks[arena].fill_(POISON)
+
+    def launch(self, program: str, frame: int) -> None:
+        began = time.perf_counter()
+        with torch.inference_mode():
+            for step in self._programs[program, frame]:
+                step()
+        self._seconds[frame] = time.perf_counter() - began
+
+    def wait(self, frame: int) -> float:
+        return self._seconds[frame]
+
+    def close(self) -> None:
+        for held in (self._programs, self._mapped, self._blocks):
+            held.clear()
+
+    def _bytes(self, arena: Arena) -> NDArray[np.uint8]:
+        return self._blocks[arena].view(-1).numpy()
+
+
+def _bind(op: Op, views: dict[str, torch.Tensor]) -> Step:
+    if op.name not in OPS or not views.keys() <= OPS[op.name].access.keys():
+        raise BundleError(f"the bundle uses an op, {op.name}({', '.join(views)}), that this recipec lacks; upgrade it")
+    return functools.partial(OPS[op.name].function, **views, **op.attributes)
+
+
+def _typed(data: torch.Tensor, buffer: Buffer) -> torch.Tensor:
+    """The buffer that starts each row of these bytes."""
+    return data[..., : buffer.size].view(getattr(torch, buffer.dtype)).view(*data.shape[:-1], *buffer.shape)
+
+
+def _mapped_bytes(path: Path) -> torch.Tensor:
+    with path.open("rb") as file:
+        return torch.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY), dtype=torch.uint8)

@@ -1,0 +1,128 @@
+"""Replays programs as CUDA graphs, with the driver alone: no torch and no Triton."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recipec.runtime.devices.base import POISON
+from recipec.runtime.devices.capture import Capturer
+from recipec.runtime.devices.driver import checked, cu, first_gpu, gpu_target, host_bytes
+from recipec.runtime.devices.upload import upload
+from recipec.schema.buffers import FRAMES, Arena, Buffer
+from recipec.schema.errors import DeviceError
+from recipec.schema.manifest import CudaTarget
+from recipec.schema.program import Program
+from recipec.schema.shards import StoredTensor
+
+_HEADROOM = 512 << 20  # bytes left to the driver, for graphs and kernels
+
+
+class CudaDevice:
+    depth = FRAMES
+
+    def __init__(self, target: CudaTarget, read: Callable[[str], bytes]) -> None:
+        """`target` is the bundle's for this GPU, and `read` gives the bytes of its cubins."""
+        self._gpu, self._architecture = first_gpu(), gpu_target()
+        driver_major = checked(cu.cuDriverGetVersion()) // 1000
+        if driver_major < target.cuda_major:
+            raise DeviceError(
+                f"the bundle's kernels need a driver for CUDA {target.cuda_major}, and this one is for CUDA "
+                f"{driver_major}; upgrade the driver, or compile with an older Triton"
+            )
+        card = checked(cu.cuDeviceGetName(256, self._gpu)).partition(b"\0")[0].decode()
+        self.name = f"{card} ({self._architecture})"
+        self._context = checked(cu.cuDevicePrimaryCtxRetain(self._gpu))
+        self._enter()
+        self._stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
+        self._events = [[checked(cu.cuEventCreate(0)) for _ in ("begin", "end")] for _ in range(FRAMES)]
+        self._capturer = Capturer(self._stream, target.kernels, read)
+        self._bases: dict[Arena, int] = {}
+        self._sizes: dict[Arena, int] = {}
+        self._addresses: list[dict[str, int]] = []  # of the shared buffers, by frame
+        self._graphs: dict[tuple[str, int], Any] = {}
+
+    def memory_budget(self, limit: float | None) -> int:
+        free, total = checked(cu.cuMemGetInfo())
+        allowed = free if limit is None else min(free, limit * total if limit <= 1 else limit)
+        return max(0, int(allowed) - _HEADROOM)
+
+    def allocate(self, arenas: Mapping[Arena, int], blocks: Mapping[Arena, int], buffers: Sequence[Buffer]) -> None:
+        for arena, size in arenas.items():
+            self._sizes[arena] = size * blocks[arena]
+            if arena == "frames":  # kernels address this host memory directly, so a round needs no copy
+                self._bases[arena] = int(checked(cu.cuMemHostAlloc(self._sizes[arena], cu.CU_MEMHOSTALLOC_DEVICEMAP)))
+            else:
+                self._bases[arena] = int(checked(cu.cuMemAlloc(self._sizes[arena])))
+        self._addresses = [{buffer.name: self._address(buffer, frame) for buffer in buffers} for frame in range(FRAMES)]
+
+    def load_weights(self, stored: Mapping[str, StoredTensor]) -> None:
+        upload(self._context, [(tensor, self._addresses[0][name]) for name, tensor in stored.items()])
+
+    def load(self, program: Program) -> None:
+        """A graph holds addresses, so each frame gets its own."""
+        own = {buffer.name: self._address(buffer, 0) for buffer in program.buffers}
+        for frame, shared in enumerate(self._addresses):
+            self._graphs[program.name, frame] = self._capturer.capture(
+                program.launches[self._architecture], shared | own
+            )
+
+    def memory(self, arena: Arena, offset: int, size: int) -> NDArray[np.uint8]:
+        self._enter()
+        copy = np.empty(size, np.uint8)
+        checked(cu.cuMemcpyAsync(copy.ctypes.data, self._bases[arena] + offset, size, self._stream))
+        checked(cu.cuStreamSynchronize(self._stream))
+        return copy
+
+    def write(self, arena: Arena, offset: int, values: NDArray[Any]) -> None:
+        # The driver stages pageable memory before it returns.
+        self._enter()
+        packed = np.ascontiguousarray(values)
+        checked(cu.cuMemcpyHtoDAsync(self._bases[arena] + offset, packed.ctypes.data, packed.nbytes, self._stream))
+
+    def frame(self, buffer: Buffer, frame: int) -> NDArray[np.int32]:
+        return host_bytes(self._address(buffer, frame), buffer.size).view(np.int32).reshape(buffer.shape)
+
+    def poison(self, arena: Arena) -> None:
+        self._enter()
+        checked(cu.cuMemsetD8Async(self._bases[arena], POISON, self._sizes[arena], self._stream))
+
+    def launch(self, program: str, frame: int) -> None:
+        self._enter()
+        begin, end = self._events[frame]
+        checked(cu.cuEventRecord(begin, self._stream))
+        checked(cu.cuGraphLaunch(self._graphs[program, frame], self._stream))
+        checked(cu.cuEventRecord(end, self._stream))
+
+    def wait(self, frame: int) -> float:
+        self._enter()
+        begin, end = self._events[frame]
+        checked(cu.cuEventSynchronize(end))
+        return float(checked(cu.cuEventElapsedTime(begin, end))) / 1000
+
+    def close(self) -> None:
+        """Ignores failures: after a fault every call fails, and the fault has been reported already."""
+        if self._context is None:
+            return
+        cu.cuCtxSetCurrent(self._context)
+        cu.cuStreamSynchronize(self._stream)
+        self._capturer.close()
+        for arena, base in self._bases.items():
+            (cu.cuMemFreeHost if arena == "frames" else cu.cuMemFree)(base)
+        for begin, end in self._events:
+            cu.cuEventDestroy(begin)
+            cu.cuEventDestroy(end)
+        cu.cuStreamDestroy(self._stream)
+        cu.cuDevicePrimaryCtxRelease(self._gpu)
+        self._context = None
+
+    def _enter(self) -> None:
+        """A context belongs to a thread, and the caller may have moved to another."""
+        if self._context is None:
+            raise DeviceError("the engine has been closed")
+        checked(cu.cuCtxSetCurrent(self._context))
+
+    def _address(self, buffer: Buffer, frame: int) -> int:
+        block = frame * self._sizes["frames"] // FRAMES if buffer.arena == "frames" else 0
+        return self._bases[buffer.arena] + block + buffer.offset

@@ -1,0 +1,41 @@
+"""The CUDA driver, with failures as exceptions."""
+
+import ctypes
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+from numpy.typing import NDArray
+
+from recipec.schema.errors import DeviceError
+
+__all__ = ["checked", "cu", "first_gpu", "gpu_target", "host_bytes"]
+
+
+def checked(result: tuple[Any, ...]) -> Any:
+    """The values that a driver call returned after its status."""
+    if result[0]:
+        raise DeviceError(f"the GPU failed with {result[0].name}: {cu.cuGetErrorString(result[0])[1].decode()}")
+    return result[1] if len(result) == 2 else result[1:]
+
+
+def first_gpu() -> Any:
+    """The first of CUDA_VISIBLE_DEVICES."""
+    try:
+        (status,) = cu.cuInit(0)
+    except Exception:  # the type depends on the release of cuda-bindings
+        raise DeviceError("this machine has no NVIDIA driver") from None
+    if status:
+        raise DeviceError(f"this machine has no usable GPU ({status.name})")
+    return checked(cu.cuDeviceGet(0))
+
+
+def gpu_target() -> str:
+    gpu, attribute = first_gpu(), cu.CUdevice_attribute
+    major = checked(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu))
+    minor = checked(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu))
+    return f"sm_{major}{minor}"
+
+
+def host_bytes(address: int, size: int) -> NDArray[np.uint8]:
+    return np.frombuffer((ctypes.c_uint8 * size).from_address(address), np.uint8)

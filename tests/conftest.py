@@ -1,0 +1,23 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from recipec.compiler.driver import compile_recipe
+from recipec.runtime.devices import local_target
+
+# Triton reads this when it is imported. Kernels are compiled in child processes, which do not inherit it.
+os.environ["TRITON_INTERPRET"] = "1"
+
+RECIPES = Path(__file__).parent.parent / "recipes"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and local_target() == "cpu":
+        pytest.skip("no GPU")
+
+
+@pytest.fixture(scope="session")
+def smollm2_bundle(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("smollm2") / "bundle"
+    return compile_recipe(RECIPES / "smollm2.yaml", folder, targets=["cpu"], progress=False).path
