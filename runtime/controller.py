@@ -8,9 +8,10 @@ from typing import NamedTuple, Protocol
 from recipec.runtime.round_costs import RoundCosts
 from recipec.runtime.survival import Survival
 
-EXPLORATION_SHARE = 0.01  # of each round's worth is set aside to pay for probes
+EXPLORATION_SHARE = 0.007  # of each round's worth is set aside to pay for probes
 EXPLORATION_CAP = 2.0  # rounds' worth that can be saved up, and the opening balance
-_NEAR_TIE = 0.05  # widths within about this share of the best rate are equally worth a probe
+_NEAR_TIE = 0.05  # rounds; probes that are cheaper than this count as about equally cheap
+_SURPRISE = 0.85  # a round that costs less than this share of its estimate puts the estimate in doubt
 
 
 @dataclass(frozen=True)
@@ -60,8 +61,15 @@ class _Probe(NamedTuple):
     batch: int
     width: int
     deadline: int  # the last round that it can be
-    usual_tokens: float  # what the best width was expected to emit
-    usual_cost: float
+    best: int  # the width that it displaced
+    tokens: list[float]  # expected then, by number of drafts
+
+    def gain(self, outcomes: Sequence[Outcome]) -> float:
+        """Its tokens beyond those of the width that it displaced, in rounds of that width."""
+        usual = self.tokens[self.best - 1]
+        if self.width < self.best:
+            return self.tokens[self.width - 1] / usual - 1
+        return sum(max(0, outcome.accepted + 1 - self.best) for outcome in outcomes) / usual
 
 
 class Adaptive:
@@ -92,9 +100,15 @@ class Adaptive:
             # Its cost is a guess, which holds only until there are rounds to measure it against.
             return best if costs.can_measure(best) else max(costs.measured, key=rates.__getitem__)
         if self._balance > 0 and self._probe is None and len(rates) > 1:
-            width = self._most_overdue(batch, rates, best)
+            # What a probe is expected to lose, in rounds of the best width.
+            prices = {
+                width: tokens[width - 1] * (rates[best] / rate - 1) / tokens[best - 1]
+                for width, rate in rates.items()
+                if width != best
+            }
+            width = self._most_overdue(batch, prices)
             if costs.can_measure(width):
-                self._probe = _Probe(batch, width, self._now + self._lag + 1, tokens[best - 1], costs.cost(best, fill))
+                self._probe = _Probe(batch, width, self._now + self._lag + 1, best, tokens)
                 return width
         return best
 
@@ -102,16 +116,26 @@ class Adaptive:
         if not outcomes:
             return
         self._now += 1
-        offered, tokens = 0, len(outcomes)
+        offered = 0
         for outcome in outcomes:
             self._survival.observe(self._now, outcome.request, outcome.offered, outcome.accepted, outcome.next_match)
             offered += outcome.offered
-            tokens += outcome.accepted
         fill = offered / (len(outcomes) * (width - 1)) if offered else 0.0
-        if seconds > 0:
-            self._costs[batch].observe(self._now, width, fill, seconds)
-        self._last_run[batch][width if offered else 1] = self._now
-        self._settle(batch, width, fill, tokens)
+        costs = self._costs[batch]
+        expected = costs.cost(width, fill)
+        requests = {outcome.request for outcome in outcomes}
+        measured = costs.observe(self._now, requests, width, fill, seconds) if seconds > 0 else None
+        cost = min(measured or expected, costs.cost(width, fill))  # a stall of the machine is not the width's fault
+        if cost > expected * _SURPRISE:  # or else it stays overdue, and is soon measured again
+            self._last_run[batch][width if offered else 1] = self._now
+        self._balance += EXPLORATION_SHARE
+        if probe := self._probe:
+            if (probe.batch, probe.width) == (batch, width):
+                self._balance += probe.gain(outcomes) - (cost / costs.cost(probe.best, fill) - 1)
+                self._probe = None
+            elif self._now >= probe.deadline:  # its requests ended before it ran
+                self._probe = None
+        self._balance = min(self._balance, EXPLORATION_CAP)
 
     def admit(self, request: int, next_match: int) -> None:
         self._survival.admit(request, next_match)
@@ -119,22 +143,7 @@ class Adaptive:
     def forget(self, request: int) -> None:
         self._survival.forget(request)
 
-    def _most_overdue(self, batch: int, rates: Mapping[int, float], best: int) -> int:
+    def _most_overdue(self, batch: int, prices: Mapping[int, float]) -> int:
         """The width that has waited longest, where a close rival's wait counts for much more than a distant one's."""
         last_run = self._last_run[batch]
-
-        def urgency(width: int) -> float:
-            return (self._now - last_run[width]) / (1 - rates[width] / rates[best] + _NEAR_TIE) ** 2
-
-        return max((width for width in rates if width != best), key=urgency)
-
-    def _settle(self, batch: int, width: int, fill: float, tokens: int) -> None:
-        """A probe pays for what it really lost, so one that wins pays for the next."""
-        self._balance += EXPLORATION_SHARE
-        if probe := self._probe:
-            if (probe.batch, probe.width) == (batch, width):
-                self._balance += tokens / probe.usual_tokens - self._costs[batch].cost(width, fill) / probe.usual_cost
-                self._probe = None
-            elif self._now >= probe.deadline:  # its requests ended before it ran
-                self._probe = None
-        self._balance = min(self._balance, EXPLORATION_CAP)
+        return max(prices, key=lambda width: (self._now - last_run[width]) / (prices[width] + _NEAR_TIE) ** 2)

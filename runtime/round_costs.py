@@ -4,62 +4,76 @@ Seconds drift with the context and the machine's load, but they drift for all wi
 compared with the few rounds just before it.
 """
 
+import math
 from collections import deque
 from collections.abc import Sequence
-from itertools import pairwise
 from statistics import median_low
+from typing import NamedTuple
 
 _WINDOW = 6  # rounds with which a new one is compared
-_REFERENCES = 3  # of them must have other, measured widths: the fewest whose median drops an outlier
-_STALE_ROUNDS = 32  # after this many rounds at other capacities, the window is too old to compare with
+_REFERENCES = 3  # of them must have other widths: the fewest whose median drops an outlier
+_STALE_ROUNDS = 32  # the window is dropped after this many rounds at other capacities,
+_SAME_REQUESTS = 0.8  # or once a smaller share of its requests remains
 _SAMPLES = 7  # kept for each width
-_MIN_SAMPLES = 2  # a graph's first replay can be many times slower than its second
+_COLD_RATIO = 1.25  # a width's first sample is dropped if it is this much slower than its second
+_HOPED_COST = 0.03  # of each draft by which a width exceeds the nearest measured one, in rounds of width 1
+
+
+class _Round(NamedTuple):
+    width: int
+    fill: float
+    seconds: float
 
 
 class RoundCosts:
-    """`fill` is the share of a round's draft rows that held drafts. The others are padding, which is free."""
+    """Costs are in rounds of width 1. `fill` is the share of a round's draft rows that held drafts: padding is free."""
 
     def __init__(self, widths: Sequence[int]) -> None:
         self.widths = sorted(widths)
-        self.measured = {1: 1.0}  # the cost of a full round, in rounds of width 1
-        self._full = dict.fromkeys(self.widths, 1.0)  # the same for every width, with guesses in the gaps
-        self._samples: dict[int, deque[tuple[float, float]]] = {width: deque(maxlen=_SAMPLES) for width in widths}
-        self._window: deque[tuple[int, float, float]] = deque(maxlen=_WINDOW)  # width, fill, seconds
+        self.measured = {1: 1.0}  # the cost of a full round
+        self._full: dict[int, float] = {}  # the same for every width, with guesses in the gaps
+        self._samples: dict[int, list[tuple[float, float]]] = {width: [] for width in widths}  # cost, fill
+        self._warm = {1}  # widths whose first sample has been held against their second
+        self._window: deque[_Round] = deque(maxlen=_WINDOW)
+        self._requests: set[int] = set()  # of the round with which the window began
         self._updated = 0
+        self._fill_gaps()
 
     def cost(self, width: int, fill: float) -> float:
         return 1 + fill * (self._full[width] - 1)
 
     def can_measure(self, width: int) -> bool:
-        return len(self._references(width)) >= _REFERENCES
+        return sum(earlier.width != width for earlier in self._window) >= _REFERENCES
 
-    def observe(self, now: int, width: int, fill: float, seconds: float) -> None:
-        if now - self._updated > _STALE_ROUNDS:
+    def observe(self, now: int, requests: set[int], width: int, fill: float, seconds: float) -> float | None:
+        """Returns what this round cost, if there were rounds to compare it with."""
+        shared = len(requests & self._requests) / max(len(requests), len(self._requests))
+        if shared < _SAME_REQUESTS or now - self._updated > _STALE_ROUNDS:
             self._window.clear()
+            self._requests = requests
         self._updated = now
         if not fill:
             width, fill = 1, 1.0
-        references = self._references(width)
-        if len(references) >= _REFERENCES:
-            unit = median_low([taken / self.cost(other, filled) for other, filled, taken in references])
-            self._add_sample(width, 1 + (seconds / unit - 1) / fill, fill)
-        self._window.append((width, fill, seconds))
-
-    def _references(self, width: int) -> list[tuple[int, float, float]]:
-        return [earlier for earlier in self._window if earlier[0] != width and earlier[0] in self.measured]
+        cost = None
+        if self.can_measure(width):
+            units = [taken / self.cost(other, filled) for other, filled, taken in self._window if other != width]
+            cost = seconds / median_low(units)
+            self._add_sample(width, cost if width == 1 else 1 + (cost - 1) / fill, fill)
+        if width in self.measured:
+            self._window.append(_Round(width, fill, seconds))
+        return cost
 
     def _add_sample(self, width: int, cost: float, fill: float) -> None:
         samples = self._samples[width]
         samples.append((cost, fill))
-        if len(samples) < _MIN_SAMPLES:
+        if len(samples) == 2 and width not in self._warm:
+            self._warm.add(width)
+            if samples[0][0] > cost * _COLD_RATIO:
+                del samples[0]
+        del samples[:-_SAMPLES]
+        if len(samples) < 2:  # one alone may be a stall of the machine
             return
-        # The lower median, weighted by fill: a nearly empty round says little of what a full one costs.
-        remaining = sum(weight for _, weight in samples) / 2
-        for value, weight in sorted(samples):
-            remaining -= weight
-            if remaining <= 0:
-                self.measured[width] = value
-                break
+        self.measured[width] = _weighted_median_low(samples)
         if self.measured[1] != 1:
             self._rescale(self.measured[1])
         self._fill_gaps()
@@ -68,12 +82,25 @@ class RoundCosts:
         """Width 1 is the unit, so finding it dearer means that all the others are cheaper."""
         self.measured = {width: cost / step for width, cost in self.measured.items()}
         for width, samples in self._samples.items():
-            self._samples[width] = deque([(cost / step, fill) for cost, fill in samples], _SAMPLES)
+            self._samples[width] = [(cost / step, fill) for cost, fill in samples]
 
     def _fill_gaps(self) -> None:
-        """A straight line between measured widths. Beyond the last it is flat, so that a wider one gets its turn."""
-        known = [(width, max(cost, 1.0)) for width, cost in sorted(self.measured.items())]
-        self._full = dict.fromkeys(self.widths, known[-1][1])
-        for (low, low_cost), (high, high_cost) in pairwise(known):
-            for width in range(low, high):
-                self._full[width] = low_cost + (high_cost - low_cost) * (width - low) / (high - low)
+        """Guesses are hopeful, so that each width which could win gets measured."""
+        nearest = 1
+        for width in self.widths:
+            if width in self.measured:
+                nearest = width
+            self._full[width] = self.measured[nearest] + _HOPED_COST * (width - nearest)
+        ceiling = math.inf  # no width costs more than a wider one, or less than width 1, whatever outliers say
+        for width in reversed(self.widths):
+            self._full[width] = ceiling = max(1.0, min(ceiling, self._full[width]))
+
+
+def _weighted_median_low(samples: list[tuple[float, float]]) -> float:
+    """Weighted by fill, since a nearly empty round says little of what a full one costs."""
+    remaining = sum(fill for _, fill in samples) / 2
+    for cost, fill in sorted(samples):
+        remaining -= fill
+        if remaining <= 0:
+            return cost
+    raise ValueError("there are no samples")

@@ -7,11 +7,13 @@ from recipec.schema.records import MAX_WIDTH
 
 DEPTHS = MAX_WIDTH - 1
 
-_POOL_DECAY = 0.997  # of the evidence from all requests, per round
+_POOL_DECAY = 0.997  # of the evidence from all requests, per round that adds to it
+_IDLE_DECAY = 0.999  # and per round that does not
 _REQUEST_DECAY = 0.96  # of one request's evidence, per round
 _FIRST_GUESS = 0.6  # that a first draft is accepted, worth one trial
 _DEPTH_TRIALS = 4.0  # what the rate at one depth is worth as a guess at the next, in trials
-_POOL_TRIALS = 6.0  # what the pool is worth as a guess at one request, in trials
+_POOL_TRIALS = 12.0  # what the pool is worth as a guess at one request, in trials
+_NEGLIGIBLE = 1e-6  # trials
 
 
 class _Pool:
@@ -30,7 +32,7 @@ class _Pool:
         self.offering += (offers - self.offering) * max(1 / self._rounds, 1 - _POOL_DECAY)
 
     def count_drafts(self, now: int, tried: int, accepted: int) -> None:
-        kept = _POOL_DECAY ** (now - self._updated)
+        kept = _POOL_DECAY * _IDLE_DECAY ** (now - self._updated - 1) if now > self._updated else 1.0
         self._updated = now
         trials, hits, rates = self._trials, self._hits, self.rates
         rate, weight = _FIRST_GUESS, 1.0
@@ -42,26 +44,23 @@ class _Pool:
 
 
 class _Request:
-    """How one request fares against the pool. Its rate at each depth is `floor + slope * the pool's`."""
+    """How one request fares against the pool. Its odds at each depth are `edge` times the pool's."""
 
     def __init__(self, next_match: int, lag: int) -> None:
         self.hints = deque([next_match], maxlen=lag + 1)  # from its last completions, oldest first
-        self.floor, self.slope = 0.0, 1.0
+        self.edge = 1.0
         self._trials = self._hits = self._expected = 0.0
 
     def count_drafts(self, tried: int, accepted: int, expected: float) -> None:
         self._trials = trials = self._trials * _REQUEST_DECAY + tried
         self._hits = hits = self._hits * _REQUEST_DECAY + accepted
         self._expected = expected = self._expected * _REQUEST_DECAY + expected
-        if trials < 0.01:
-            self.floor, self.slope = 0.0, 1.0
-            return
-        surprise = (hits - expected) / (trials + _POOL_TRIALS)
-        if surprise > 0:  # scale the misses down, or else the hits, so that a rate stays a probability
-            self.floor = surprise * trials / (trials - expected)
-            self.slope = 1 - self.floor
+        if min(expected, trials - expected) > _NEGLIGIBLE:
+            usual = expected / trials
+            rate = (hits + _POOL_TRIALS * usual) / (trials + _POOL_TRIALS)
+            self.edge = rate / (1 - rate) * (1 - usual) / usual
         else:
-            self.floor, self.slope = 0.0, 1 + surprise * trials / expected
+            self.edge = 1.0
 
 
 class Survival:
@@ -87,9 +86,9 @@ class Survival:
             pool = self._pool(state.hints[-1])
             if alive := pool.offering:
                 offering += alive
-                floor, slope = state.floor, state.slope
+                edge = state.edge
                 for depth, rate in enumerate(pool.rates):
-                    alive *= floor + slope * rate
+                    alive *= edge * rate / (edge * rate + 1 - rate)
                     accepted[depth] += alive
         return offering, accepted
 
