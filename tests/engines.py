@@ -1,0 +1,65 @@
+"""Drives an engine to the end of some requests."""
+
+import itertools
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from recipec.runtime.messages import Emitted, Submit
+from recipec.schema import records
+
+_REQUESTS = itertools.count()
+
+
+@dataclass
+class Answer:
+    events: list[Emitted] = field(default_factory=list)
+
+    @property
+    def tokens(self):
+        return [token for event in self.events for token in event.tokens]
+
+    @property
+    def accepted(self):
+        return sum(event.accepted for event in self.events)
+
+    @property
+    def offered(self):
+        return sum(len(event.drafts) for event in self.events)
+
+    @property
+    def finish_reason(self):
+        return self.events[-1].finish_reason
+
+
+def submit(engine, prompt, sampling):
+    request = next(_REQUESTS)
+    engine.send(Submit(request, tuple(prompt), sampling))
+    return request
+
+
+def generate(engine, requests):
+    """`requests` are (prompt, sampling) pairs, all submitted at once."""
+    answers = {submit(engine, prompt, sampling): Answer() for prompt, sampling in requests}
+    while engine.busy:
+        for event in engine.step():
+            assert isinstance(event, Emitted), event
+            answers[event.request].events.append(event)
+    return list(answers.values())
+
+
+def emitted_logits(engine, bundle, requests):
+    """As `generate`, and also the target's logits [token, head row] from which each emitted token was sampled."""
+    engine.device.depth = 1  # or the next program would overwrite them
+    entry = next(entry for entry in bundle.manifest.catalog if entry.kind == "prefill")
+    buffer = next(buffer for buffer in bundle.program(entry).buffers if buffer.name == records.LOGITS)
+    answers = {submit(engine, prompt, sampling): Answer() for prompt, sampling in requests}
+    logits = {request: [] for request in answers}
+    while engine.busy:
+        offset = buffer.offset
+        for event in engine.step():  # in the order of their lanes, and so of their packed rows
+            rows = engine.device.memory("results", offset, buffer.size * len(event.tokens))
+            offset += buffer.size * (len(event.drafts) + 1)
+            answers[event.request].events.append(event)
+            logits[event.request] += list(rows.view(np.float32).reshape(len(event.tokens), -1))
+    return list(answers.values()), [np.stack(rows) for rows in logits.values()]

@@ -1,0 +1,170 @@
+"""Runs one op as its torch function and as its kernels, from the same memory, and compares all memory afterwards."""
+
+import functools
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from recipec.codegen.build import build_kernels
+from recipec.codegen.worker import load_kernel
+from recipec.compiler.graph import Graph, Storage
+from recipec.compiler.programs import arena_sizes, finish
+from recipec.runtime.devices import local_target
+from recipec.runtime.devices.cpu import CpuDevice
+from recipec.schema.buffers import FRAMES
+
+INTERPRETED = "sm_80"  # its kernels have no dependent launch and no inline PTX
+_SOURCES = tempfile.TemporaryDirectory()  # the interpreter reads a kernel's file when it first runs it
+
+# (where, dtype). The interpreter's bfloat16 arithmetic is wrong, so that is checked on a GPU alone.
+BACKENDS = [
+    pytest.param(("interpreter", "float32"), id="interpreter"),
+    pytest.param(("gpu", "float32"), id="gpu-float32", marks=pytest.mark.gpu),
+    pytest.param(("gpu", "bfloat16"), id="gpu-bfloat16", marks=pytest.mark.gpu),
+]
+
+# Per element, as a share of its own size plus the buffer's typical size; then over the whole buffer, as relative L2.
+# In bfloat16 a value may round the other way (2**-7), and a fused norm rounds that value once more.
+TOLERANCES = {"float32": (5e-5, 1e-5), "bfloat16": (2**-6, 2**-8)}
+
+
+class InterpreterDevice(CpuDevice):
+    """Runs a program's launches in Triton's interpreter."""
+
+    def __init__(self, source_of):
+        super().__init__()
+        self._source_of = source_of
+
+    def load(self, program):
+        buffers = self._buffers | {buffer.name: buffer for buffer in program.buffers}
+        for frame in range(FRAMES):
+            self._programs[program.name, frame] = [
+                functools.partial(self._run, launch, buffers, frame) for launch in program.launches[INTERPRETED]
+            ]
+
+    def _run(self, launch, buffers, frame):
+        arguments = [self.view(buffers[a], frame) if isinstance(a, str) else a for a in launch.arguments]
+        with np.errstate(all="ignore"):
+            _interpreted(self._source_of(launch.kernel), launch.kernel)[launch.grid](*arguments)
+
+
+@functools.cache
+def _interpreted(text, name):
+    return load_kernel(text, name.partition("-")[0], Path(_SOURCES.name, f"{name}.py"))
+
+
+class Lockstep:
+    """A reference device, a device that runs kernels, and a spare on which to look at the latter's memory."""
+
+    def __init__(self, kernels, arenas, blocks, buffers):
+        self.reference, self.kernels, self._copy = CpuDevice(), kernels, CpuDevice()
+        self._sizes = {arena: size * blocks[arena] for arena, size in arenas.items()}
+        self._buffers = {buffer.name: buffer for buffer in buffers}
+        self._loaded = set()
+        for device in (self.reference, self.kernels, self._copy):
+            device.allocate(arenas, blocks, buffers)
+        for arena in arenas:
+            self.reference.poison(arena)
+
+    def run(self, program, index, frame=0, check=True):
+        op = program.ops[index]
+        launches = {target: tuple(c for c in made if c.op == index) for target, made in program.launches.items()}
+        single = replace(program, name=f"{program.name}/{index}", ops=(op,), launches=launches)
+        for device in (self.reference, self.kernels) if check else (self.reference,):
+            if (device, single.name) not in self._loaded:
+                device.load(single)
+                self._loaded.add((device, single.name))
+        if check:
+            self._transfer(self.reference, self.kernels)
+            self.kernels.launch(single.name, frame)
+            self.kernels.wait(frame)
+            self._transfer(self.kernels, self._copy)
+        self.reference.launch(single.name, frame)
+        if check:
+            self._compare(op, self._buffers | {buffer.name: buffer for buffer in program.buffers}, frame)
+
+    def _transfer(self, source, destination):
+        for arena, size in self._sizes.items():
+            destination.write(arena, 0, source.memory(arena, 0, size))
+
+    def _compare(self, op, buffers, frame):
+        rounds = any(buffers[name].dtype == "bfloat16" for name in op.writes.values())
+        for parameter, name in (op.writes | op.workspace).items():
+            actual, expected = self._copy.view(buffers[name], frame), self.reference.view(buffers[name], frame)
+            if parameter in op.writes:
+                assert_agree(actual, expected, "bfloat16" if rounds else "float32", f"{op.name}: {name}")
+            actual.view(torch.uint8).copy_(expected.view(torch.uint8))
+        for arena, size in self._sizes.items():
+            same = np.array_equal(self._copy.memory(arena, 0, size), self.reference.memory(arena, 0, size))
+            assert same, f"{op.name} wrote outside its buffers, in {arena}"
+
+
+def assert_agree(actual, expected, dtype, label):
+    if not expected.is_floating_point():
+        assert torch.equal(actual, expected), f"{label}\n{actual[actual != expected]}\n{expected[actual != expected]}"
+        return
+    actual, expected = actual.double(), expected.double()
+    ordinary = expected.abs() < 1e38  # not poison, a banned token or the lowest cut
+    torch.testing.assert_close(
+        actual[~ordinary], expected[~ordinary], rtol=0, atol=0, equal_nan=True, msg=lambda m: f"{label}: {m}"
+    )
+    actual, expected = actual[ordinary], expected[ordinary]
+    if len(expected):
+        each, whole = TOLERANCES[dtype]
+        typical = float(expected.square().mean().sqrt())
+        torch.testing.assert_close(actual, expected, rtol=each, atol=each * typical, msg=lambda m: f"{label}: {m}")
+        assert (actual - expected).norm() <= whole * expected.norm(), label
+
+
+class Case:
+    """A hand-made graph with given inputs. Everything else starts as poison."""
+
+    def __init__(self, backend, seed=0):
+        self.where, self.dtype = backend
+        self.graph = Graph(Storage(), self.dtype)
+        self.graph.storage.declare("frame", "input", "frames", "int32", (1,))
+        self.generator = torch.Generator().manual_seed(seed)
+        self._given = {}
+        self._blocks = {"frames": FRAMES}
+
+    def given(self, name, values, arena="weights", dtype=None):
+        """In `pages` and `slots`, the first dimension of `values` counts blocks."""
+        values = torch.as_tensor(values)
+        shape = values.shape
+        if arena in ("pages", "slots"):
+            self._blocks[arena], *shape = shape
+        dtype = dtype or (self.dtype if values.is_floating_point() else "int32")
+        buffer = self.graph.storage.declare(name, "state", arena, dtype, shape)
+        self._given[buffer] = values
+        return buffer
+
+    def noise(self, *shape, scale=1.0):
+        return torch.randn(shape, generator=self.generator) * scale
+
+    def check(self):
+        """Checks every op, and returns a function from a buffer to the reference's final values."""
+        target = INTERPRETED if self.where == "interpreter" else local_target()
+        sources = {target: {}}
+        program = finish("case", self.graph, sources)
+        if self.where == "interpreter":
+            kernels = InterpreterDevice(lambda name: sources[target][name].text)
+        else:
+            from recipec.runtime.devices.cuda import CudaDevice
+
+            cuda, files = build_kernels(sources, lambda done, total: None)
+            kernels = CudaDevice(cuda[target], files.__getitem__)
+        arenas = arena_sizes(self.graph.storage, [program])
+        blocks = dict.fromkeys(arenas, 1) | self._blocks
+        try:
+            lockstep = Lockstep(kernels, arenas, blocks, list(self.graph.storage.buffers.values()))
+            for buffer, values in self._given.items():
+                lockstep.reference.view(buffer).copy_(values)
+            for index in range(len(program.ops)):
+                lockstep.run(program, index)
+        finally:
+            kernels.close()
+        return lockstep.reference.view

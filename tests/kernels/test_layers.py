@@ -1,0 +1,119 @@
+"""Products, norms and attention at awkward shapes, and at real ones on a GPU."""
+
+import pytest
+import torch
+
+from recipec import ops
+from recipec.compiler import fusion
+from recipec.compiler.blocks import Blocks
+from recipec.compiler.rows import pack_rows
+from recipec.schema import records
+from recipec.schema.buffers import PAGE_TOKENS, pages_for
+from recipec.schema.records import Span
+from tests.kernels.rig import Case
+
+
+def blocks_over(case, lanes, width):
+    """`lanes` are (position, rows) pairs, or None for padding. Lane i has the slot len(lanes) - 1 - i."""
+    context = max(sum(lane) for lane in lanes if lane)
+    spans = torch.zeros(len(lanes), Span.SIZE, dtype=torch.int32)
+    for index, lane in enumerate(lanes):
+        spans[index, :3] = torch.tensor([len(lanes) - 1 - index, *lane] if lane else [-1, 0, 0])
+    case.given(records.TEXT, torch.randint(50, (len(lanes), context + 1), generator=case.generator), "slots")
+    return Blocks(case.graph, pack_rows(case.graph, case.given("spans", spans), "inputs", width), "net")
+
+
+def needs_gpu(case, large):
+    if large and case.where != "gpu":
+        pytest.skip("too large for the interpreter")
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@pytest.mark.parametrize(
+    ("capacity", "live", "hidden", "wide"),
+    [
+        (1, 1, 64, 96),
+        (8, 5, 72, 100),  # no size is a multiple of a tile
+        (24, 19, 96, 64),
+        (128, 70, 80, 48),  # a tile of padding, and sums of squares in a launch of their own
+        (8, 7, 576, 1536),
+        (1, 1, 4096, 14336),
+        (32, 30, 2048, 8192),
+        (64, 41, 4096, 14336),
+        (512, 300, 2048, 8192),
+        (4096, 2100, 1024, 3072),
+    ],
+)
+def test_a_gated_layer(backend, fused, capacity, live, hidden, wide):
+    case = Case(backend)
+    needs_gpu(case, hidden > 100)
+    if hidden > 1000 and not (fused and case.dtype == "bfloat16"):
+        pytest.skip("real sizes run fused and in bfloat16")
+    net = blocks_over(case, [(0, live)], capacity)
+    for name, shape in {
+        "o": (hidden, hidden),
+        "up": (2 * wide, hidden),
+        "down": (hidden, wide),
+        "head": (203, hidden),
+    }.items():
+        case.given(f"net.{name}", case.noise(*shape, scale=shape[1] ** -0.5))
+    case.given("net.up_bias", case.noise(2 * wide))
+    case.given("net.table", case.noise(50, hidden))
+    case.given("net.norm", 1 + case.noise(hidden, scale=0.2))
+    x = net.embed("table")
+    x = net.add(x, net.linear(x, "o"))
+    x = net.add(x, net.linear(net.swiglu(net.linear(net.rms_norm(x, "norm", 1e-5), "up")), "down"))
+    logits = net.logits(net.rms_norm(x, "norm", 1e-5), "head", "logits")
+    if fused:
+        fusion.fuse(case.graph)
+        assert [op.name for op in case.graph.ops] == ["pack_rows", "embed", *["linear"] * 4]
+    result = case.check()(logits)
+    assert result[:live].isfinite().all()
+    assert result[live:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "size", "width", "lanes"),
+    [
+        (4, 2, 16, 1, [(0, 1), None, (63, 1), (64, 1)]),
+        (6, 2, 24, 8, [(60, 8), (127, 3)]),  # groups of three, a padded head, and rows on both sides of a page's end
+        (32, 32, 16, 2, [(9 * PAGE_TOKENS - 1, 2)]),  # more pages than stripes
+        (4, 1, 32, 64, [(64, 50)]),
+        (4, 2, 16, 128, [(128, 97)]),
+        (9, 3, 64, 8, [(500, 8), (0, 1), None, (1023, 2)]),
+        (32, 8, 128, 8, [(5000, 8), (2047, 5)]),
+        (28, 4, 128, 512, [(192, 500)]),
+        (32, 8, 64, 512, [(0, 333)]),
+        (8, 2, 256, 128, [(64, 128)]),
+    ],
+)
+def test_attention(backend, heads, kv_heads, size, width, lanes):
+    case = Case(backend)
+    needs_gpu(case, size >= 64)
+    net = blocks_over(case, lanes, width)
+    per_slot = pages_for(max(sum(lane) for lane in lanes if lane))
+    table = torch.randperm(len(lanes) * per_slot, generator=case.generator).view(len(lanes), per_slot)
+    cache = torch.full((table.numel(), 2, kv_heads, PAGE_TOKENS, size), torch.nan)
+    for pages, lane in zip(table.flip(0), lanes, strict=True):
+        past = torch.arange(lane[0] if lane else 0)
+        cache[pages[past // PAGE_TOKENS], :, :, past % PAGE_TOKENS] = case.noise(len(past), 2, kv_heads, size)
+    case.given(records.PAGE_TABLE, table, "slots")
+    case.given("another layer", torch.zeros(table.numel(), 64), "pages")
+    case.given("net.kv", cache, "pages")
+    case.given("net.frequencies", 10000 ** -torch.linspace(0, 1, size // 2), dtype="float32")
+    case.given("net.table", case.noise(50, (heads + 2 * kv_heads) * size, scale=1.5))
+    if heads % 3:
+        case.given("net.q_norm", 1 + case.noise(size, scale=0.2))
+        case.given("net.k_norm", 1 + case.noise(size, scale=0.2))
+    net.attention(net.embed("table"), net.rope_angles("frequencies"), kv_heads, 1e-6)
+    case.check()
+
+
+def test_fill_has_the_asked_moments(backend):
+    case = Case(backend)
+    out = case.graph.result("out", (100, 201), case.dtype)
+    case.graph.emit(ops.layers.fill, out=out, seed=2**31 - 5, mean=1.0, deviation=0.5)
+    values = case.check()(out).float()
+    assert float(values.mean()) == pytest.approx(1, abs=0.02)
+    assert float(values.std()) == pytest.approx(0.5, abs=0.01)
+    assert abs(float(torch.corrcoef(torch.stack([values[:, 1:].flatten(), values[:, :-1].flatten()]))[0, 1])) < 0.03

@@ -1,0 +1,90 @@
+"""Every op of real programs, checked while the engine serves requests that fill, pad and cross pages."""
+
+import random
+from collections import Counter
+
+import pytest
+
+from recipec.compiler.driver import compile_recipe
+from recipec.ops import OPS
+from recipec.runtime import engine as engine_module
+from recipec.runtime.bundle import Bundle
+from recipec.runtime.devices import local_target, open_device
+from recipec.runtime.devices.cpu import CpuDevice
+from recipec.runtime.messages import Options, Sampling
+from tests.checkpoints import tiny_checkpoint, write_recipe
+from tests.engines import generate
+from tests.kernels.rig import INTERPRETED, InterpreterDevice, Lockstep
+
+HEAVY = {"linear", "attention", "rope_store"}  # the interpreter is slow, and other tests cover these at many shapes
+
+
+class CheckingDevice(CpuDevice):
+    def __init__(self, kernels, repeats):
+        super().__init__()
+        self._kernels, self._repeats, self._loaded = kernels, repeats, {}
+        self.checked, self._seen = set(), Counter()
+
+    def allocate(self, arenas, blocks, buffers):
+        self._lockstep = Lockstep(self._kernels, arenas, blocks, buffers)
+        self._blocks, self._buffers = self._lockstep.reference._blocks, self._lockstep.reference._buffers
+
+    def load_weights(self, stored):
+        super().load_weights(stored)
+        for name in stored:  # into the arena, which is what the kernels are given
+            mapped = self._mapped.pop(name)
+            self.view(self._buffers[name]).copy_(mapped)
+
+    def load(self, program):
+        self._loaded[program.name] = program
+
+    def launch(self, name, frame):
+        program = self._loaded[name]
+        for index, op in enumerate(program.ops):
+            key = (name, op.name, *op.buffers)
+            self._seen[key] += 1
+            self._lockstep.run(program, index, frame, check=op.name not in HEAVY or self._seen[key] <= self._repeats)
+            self.checked.add(op.name)
+
+    def close(self):
+        self._kernels.close()
+
+
+@pytest.mark.parametrize("drafter", ["copy", "draft_model"])
+def test_every_op_of_a_served_batch_agrees_with_its_kernels(backend, drafter, tmp_path, monkeypatch):
+    where, dtype = backend
+    family = "qwen3" if drafter == "copy" else "qwen2"
+    draft = {"checkpoint": tiny_checkpoint(tmp_path / "draft", "llama", num_hidden_layers=1), "weights": "random"}
+    recipe = write_recipe(
+        tmp_path / "tiny.yaml",
+        model={"checkpoint": tiny_checkpoint(tmp_path / "target", family), "dtype": dtype},
+        drafter={"kind": drafter} | (draft if drafter == "draft_model" else {}),
+        widths=[1, 4],
+        capacities={"concurrency": 4, "context": 192, "prefill": [64, 128]},
+    )
+    target = INTERPRETED if where == "interpreter" else local_target()
+    bundle = Bundle.open(compile_recipe(recipe, tmp_path / "b", targets=[target], mtp_only=True, progress=False).path)
+    if where == "interpreter":
+        sources = bundle.manifest.cuda[target].kernels
+        device = CheckingDevice(InterpreterDevice(lambda name: bundle.read(sources[name].source).decode()), repeats=1)
+    else:
+        device = CheckingDevice(open_device(bundle, "cuda"), repeats=1000)
+    monkeypatch.setattr(engine_module, "open_device", lambda *_: device)
+
+    rng = random.Random(0)
+    few = dict.fromkeys((7, 8, 9), 20.0)  # three likely tokens, so that drafts are found and accepted
+    requests = [
+        ([rng.choice((7, 8, 9)) for _ in range(length)], sampling)
+        for length, sampling in [
+            (61, Sampling(max_tokens=12, logit_bias=few, top_k=5, frequency_penalty=0.3, repetition_penalty=1.01)),
+            (131, Sampling(max_tokens=9, logit_bias=few, seed=3, top_p=0.9, min_tokens=5, stop_token_ids=(9,))),
+            (1, Sampling(max_tokens=6, temperature=0)),
+        ]
+    ]
+    engine = engine_module.Engine(bundle, Options(adaptive=False, poison=True, seed=1))
+    answers = generate(engine, requests)
+    engine.close()
+
+    assert 0 < sum(answer.accepted for answer in answers) < sum(answer.offered for answer in answers)
+    others = {"draw_drafts", "settle_drafter", "fill"} if drafter == "copy" else {"copy_drafts", "find_match"}
+    assert device.checked == set(OPS) - others - {"add", "swiglu"}  # those two are fused away: see test_layers.py

@@ -1,0 +1,100 @@
+"""The sampler's kernels on each of their paths, and the search for copies."""
+
+import pytest
+import torch
+
+from recipec import ops
+from recipec.compiler import sampler
+from recipec.compiler.rows import pack_rows
+from recipec.runtime.messages import Sampling, Started
+from recipec.runtime.slots import Job, philox_key, slot_contents
+from recipec.schema import records
+from recipec.schema.records import Completion, Request, Span
+from tests.kernels.rig import Case
+
+POLICIES = [
+    Sampling(temperature=0),
+    Sampling(),
+    Sampling(top_k=20, top_p=0.95),
+    Sampling(top_k=1, seed=1),
+    Sampling(top_k=700, top_p=0.99, temperature=2),  # more than the candidates hold
+    Sampling(top_p=0.7, temperature=0.3, seed=2),
+    Sampling(top_p=0.9, temperature=3),  # flat
+    Sampling(top_p=0),
+    Sampling(min_p=0.2),
+    Sampling(min_p=0.01, temperature=3),
+    Sampling(top_k=5, min_p=0.5, repetition_penalty=1.7, presence_penalty=0.5, frequency_penalty=-0.7),
+    Sampling(top_k=3, logit_bias={4: 100, 5: 99, 6: -100}, min_tokens=2, stop_token_ids=(4,)),
+]
+PROMPT = (3, 4, 5, 6)
+
+
+def open_slots(case, vocabulary, policies, text, inputs):
+    """One lane and slot to a policy, each with `inputs` rows from the prompt's last token on."""
+    started = Started("", text.shape[1], vocabulary, (), len(policies), (), False, 0)
+    jobs = [Job(index, PROMPT, policy, 100, philox_key(index)) for index, policy in enumerate(policies)]
+    contents = [slot_contents(job, started) for job in jobs]
+    for name, dtype in {records.REQUEST: "int32", records.SETTINGS: "float32"}.items():
+        case.given(name, torch.stack([torch.from_numpy(slot[name]) for slot in contents]), "slots", dtype)
+    bias = [torch.as_tensor(slot.get(records.LOGIT_BIAS, torch.full((vocabulary,), torch.nan))) for slot in contents]
+    case.given(records.LOGIT_BIAS, torch.stack(bias), "slots", "float32")
+    case.given(sampler.COUNTS, torch.randint(6, (len(policies), vocabulary), generator=case.generator), "slots")
+    case.given(records.TEXT, text, "slots")
+    spans = torch.zeros(len(policies), Span.SIZE, dtype=torch.int32)
+    spans[:, :3] = torch.tensor([(lane, len(PROMPT) - 1, inputs) for lane in range(len(policies))])
+    return case.given("spans", spans)
+
+
+@pytest.mark.parametrize("learned", [False, True])
+@pytest.mark.parametrize("vocabulary", [301, 9001, 128256, 151669])
+def test_every_policy(backend, vocabulary, learned):
+    case = Case(backend, seed=vocabulary)
+    if case.dtype != "float32" or (vocabulary > 10000 and case.where != "gpu"):
+        pytest.skip("the sampler is float32, and a real vocabulary is too large for the interpreter")
+    lanes, width = len(POLICIES), 2 if case.where != "gpu" else 8
+    logits = case.noise(lanes, width, vocabulary + 3, scale=2.5)
+    logits[:, :, 20:60] += 3  # likely tokens cluster at low ids
+    logits[0, :, 40] = logits[0, :, 200] = 50  # a tie
+    text = torch.zeros(lanes, 16, dtype=torch.int64)
+    text[:, len(PROMPT) : len(PROMPT) + width] = logits[:, :, :vocabulary].argmax(2)
+    spans = open_slots(case, vocabulary, POLICIES, text, width)
+    graph, q = case.graph, None
+    if learned:
+        q = sampler.Distributions.allocate(graph, "q", (width - 1) * lanes)
+        for step in range(width - 1):
+            rows = pack_rows(graph, spans, "draft", 1, step)
+            guess = case.given(f"guess {step}", logits[:, step] + case.noise(lanes, vocabulary + 3, scale=0.7))
+            sampler.filter_logits(graph, rows, guess, q)
+            sampler.draw_drafts(graph, rows, q)
+    rows = pack_rows(graph, spans, "inputs", width)
+    p = sampler.Distributions.allocate(graph, "p", width * lanes)
+    sampler.filter_logits(graph, rows, case.given("logits", logits.flatten(0, 1)), p)
+    sampler.verify_drafts(graph, rows, p, q)
+    case.check()
+
+
+def test_the_search_for_a_match(backend):
+    case = Case(backend)
+    lengths = [1, 2, 17, 2047, 2049, 5000, 5000]
+    text = torch.randint(3, (len(lengths), 5001), generator=case.generator)
+    text[5, 4960:5001] = text[5, 100:141]  # longer than the longest that is told apart
+    text[6] = torch.arange(5001)  # no match
+    request = torch.zeros(len(lengths), Request.SIZE, dtype=torch.int32)
+    request[:, Request.CONSUMED] = torch.tensor(lengths)
+    spans = torch.zeros(len(lengths), Span.SIZE, dtype=torch.int32)
+    spans[:, Span.SLOT], spans[:, Span.SAMPLES] = torch.arange(len(lengths)), 1
+    match = case.given("match", torch.full((len(lengths), 1), -1), "slots")
+    completions = case.graph.result("completions", (len(lengths), Completion.SIZE), "int32")
+    case.graph.emit(
+        ops.drafting.find_match,
+        spans=case.given("spans", spans),
+        request=case.given("request", request, "slots"),
+        text=case.given("text", text, "slots"),
+        match=match,
+        completions=completions,
+        shortest=2,
+        longest=16,
+    )
+    view = case.check()
+    assert view(match)[5:, 0].tolist() == [4860, 0]
+    assert view(completions)[5:, Completion.NEXT_MATCH].tolist() == [16, 0]
