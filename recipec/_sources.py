@@ -1,0 +1,59 @@
+"""From whatever a user names to a bundle. Compiling happens in a child, so that the caller imports no compiler."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from recipec.schema import errors
+from recipec.schema.targets import CPU
+
+REPORT_FLAG = "--report-to-parent"
+
+
+def bundle_for(source: str | os.PathLike[str], device: str) -> Path:
+    name = os.fspath(source)
+    path = Path(name).expanduser()
+    try:
+        if path.is_dir() and not (path / "config.json").exists():
+            return path  # a bundle, or else the loader says why not
+        exists = path.exists()
+    except OSError as error:
+        raise errors.BundleError(f"{name} cannot be read: {error.strerror}") from None
+    if not exists and not _may_be_hub_id(name):
+        raise errors.BundleError(f"{name} does not exist; give a bundle, a recipe, a checkpoint folder or a Hub id")
+    return _compile_in_child(str(path) if exists else name, device)
+
+
+def report_to_parent(outcome: Path | errors.RecipecError) -> None:
+    """The child's side: a last line on standard output, from which the parent raises an error as itself."""
+    error = None if isinstance(outcome, Path) else type(outcome).__name__
+    print("\n" + json.dumps({"error": error, "text": str(outcome)}))
+
+
+def _may_be_hub_id(name: str) -> bool:
+    shaped = re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name)
+    return bool(shaped) and not name.startswith("bundles/") and not name.endswith((".yaml", ".yml"))
+
+
+def _compile_in_child(source: str, device: str) -> Path:
+    target = ["--target", CPU] if device == "cpu" else []
+    command = [sys.executable, "-P", "-m", "recipec", "compile", REPORT_FLAG, *target, "--", source]
+    # In its own session the child gets one signal, from us, and can clean up undisturbed.
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True) as child:
+        try:
+            output, _ = child.communicate()
+        except BaseException:
+            if child.poll() is None:
+                os.killpg(child.pid, signal.SIGTERM)
+            child.wait()
+            raise
+    if child.returncode != 0:
+        raise errors.RecipecError(f"compiling {source} failed: the compiler ended with status {child.returncode}")
+    report = json.loads(output.splitlines()[-1])
+    if report["error"]:
+        raise getattr(errors, report["error"], errors.RecipecError)(report["text"])
+    return Path(report["text"])

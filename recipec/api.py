@@ -1,0 +1,198 @@
+"""The Python API. Import these names from `recipec`."""
+
+import itertools
+import operator
+import os
+from collections import deque
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self, cast
+
+from recipec._options import Device, engine_options
+from recipec._sources import bundle_for
+from recipec.runtime import engine as runtime
+from recipec.runtime.bundle import Bundle
+from recipec.runtime.devices import local_target
+from recipec.runtime.messages import Cancel, Event, FinishReason, Options, Refused, Submit
+from recipec.runtime.validate import validate_bundle
+from recipec.schema.errors import RecipecError, RequestError
+from recipec.server.answer import Answer, Chunk
+from recipec.server.messages import Message
+from recipec.server.notices import warn_of_lowered_context
+from recipec.server.text import Prompt, Text
+
+__all__ = ["Chunk", "Engine", "Generation", "compile", "load", "validate"]
+
+_Path = str | os.PathLike[str]
+_Prompt = str | Sequence[int] | Sequence[Message]
+
+
+def compile(
+    source: _Path,
+    output: _Path | None = None,
+    *,
+    targets: Sequence[str] | None = None,
+    draft_tokens: int | None = None,
+    mtp_only: bool = False,
+    speculative_token_capacity: int | None = None,
+    progress: bool = True,
+) -> Path:
+    """Compiles a recipe, a Hub id or a checkpoint folder, unless its bundle is fresh. Returns the bundle's folder."""
+    from recipec.compiler.driver import compile_recipe
+
+    compiled = compile_recipe(
+        os.fspath(source),
+        None if output is None else Path(output),
+        targets=[targets] if isinstance(targets, str) else targets or [local_target()],
+        mtp_only=mtp_only,
+        speculative_token_capacity=speculative_token_capacity,
+        draft_tokens=draft_tokens,
+        progress=progress,
+    )
+    return compiled.path
+
+
+def validate(bundle: _Path) -> list[str]:
+    """The faults of a bundle: none if it is sound."""
+    return validate_bundle(Path(bundle))
+
+
+def load(
+    source: _Path,
+    *,
+    device: Device = "auto",
+    gpu_memory: float | str | None = None,
+    draft_tokens: int | None = None,
+    adaptive: bool | None = None,
+    chat_template: _Path | None = None,
+) -> "Engine":
+    """Loads a bundle. A recipe, a Hub id or a checkpoint folder is compiled first, in a child process."""
+    options = engine_options(device, gpu_memory, draft_tokens, adaptive)
+    bundle = Bundle.open(bundle_for(source, device))
+    return Engine(bundle, options, None if chat_template is None else Path(chat_template))
+
+
+@dataclass(frozen=True)
+class Generation:
+    """A whole answer."""
+
+    text: str
+    token_ids: tuple[int, ...]
+    finish_reason: FinishReason
+    rounds: tuple[Chunk, ...]  # every chunk but prefill's
+
+    @classmethod
+    def _of(cls, chunks: Sequence[Chunk]) -> Self:
+        assert chunks[-1].finish_reason is not None
+        return cls(
+            "".join(chunk.text for chunk in chunks),
+            tuple(token for chunk in chunks for token in chunk.token_ids),
+            chunks[-1].finish_reason,
+            tuple(chunk for chunk in chunks if chunk.width),
+        )
+
+
+class Engine:
+    """A loaded bundle, made by `load`. Use it from one thread; streams that are open together run as a batch."""
+
+    def __init__(self, bundle: Bundle, options: Options, chat_template: Path | None) -> None:
+        self._text = Text(bundle, chat_template)
+        self._runtime: runtime.Engine | None = runtime.Engine(bundle, options)
+        self._started = self._runtime.started
+        self._numbers = itertools.count()
+        self._inboxes: dict[int, tuple[Answer, deque[Chunk | RequestError]]] = {}
+        self._abandoned: list[int] = []
+        warn_of_lowered_context(bundle.manifest, self._started)
+
+    @property
+    def context(self) -> int:
+        """The most tokens that a prompt and its answer may have together."""
+        return self._started.context
+
+    def generate(self, prompt: _Prompt, **settings: Any) -> Generation:
+        """The whole answer. Takes the arguments of `stream`."""
+        return Generation._of(list(self.stream(prompt, **settings)))
+
+    def stream(
+        self,
+        prompt: _Prompt,
+        *,
+        stop: str | Sequence[str] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **sampling: Any,
+    ) -> Generator[Chunk, None, None]:
+        """Continues a text or token ids, or answers chat messages. Closing or dropping the stream cancels it.
+
+        `sampling` takes the names of the HTTP API, such as max_tokens, temperature and seed.
+        """
+        self._open_runtime()
+        prepared = self._prepared(prompt, chat_template_kwargs or {})
+        [answer] = self._text.answers(prepared, sampling, self._started, stop)
+        return self._chunks(answer)
+
+    def close(self) -> None:
+        """Frees the device."""
+        if self._runtime is not None:
+            self._runtime.close()
+            self._runtime = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _open_runtime(self) -> runtime.Engine:
+        if self._runtime is None:
+            raise RecipecError("this engine is closed")
+        return self._runtime
+
+    def _prepared(self, prompt: _Prompt, variables: Mapping[str, Any]) -> Prompt:
+        if isinstance(prompt, str):
+            return self._text.plain_prompt(prompt)
+        if any(isinstance(item, Mapping) for item in prompt):
+            return self._text.chat_prompt(cast(Sequence[Message], prompt), variables)
+        try:
+            return Prompt([operator.index(token) for token in cast(Sequence[int], prompt)])
+        except TypeError:
+            raise RequestError("the prompt must be a string, token ids or chat messages", "prompt") from None
+
+    def _chunks(self, answer: Answer) -> Generator[Chunk, None, None]:
+        request = next(self._numbers)
+        inbox: deque[Chunk | RequestError] = deque()
+        self._inboxes[request] = answer, inbox
+        try:
+            self._open_runtime().send(Submit(request, answer.prompt, answer.sampling))
+            while inbox or request in self._inboxes:
+                if not inbox:
+                    self._step()
+                elif isinstance(arrival := inbox.popleft(), RequestError):
+                    raise arrival
+                else:
+                    yield arrival
+        finally:
+            self._abandon(request)
+
+    def _abandon(self, request: int) -> None:
+        # The garbage collector may close a stream in the middle of a step, so the cancel waits for the next one.
+        if self._inboxes.pop(request, None):
+            self._abandoned.append(request)
+
+    def _step(self) -> None:
+        engine = self._open_runtime()
+        while self._abandoned:
+            engine.send(Cancel(self._abandoned.pop()))
+        for event in engine.step():
+            self._deliver(event)
+
+    def _deliver(self, event: Event) -> None:
+        if (awaiting := self._inboxes.get(event.request)) is None:
+            return
+        answer, inbox = awaiting
+        arrival = (
+            RequestError(event.message, event.param, event.code) if isinstance(event, Refused) else answer.add(event)
+        )
+        inbox.append(arrival)
+        if isinstance(arrival, RequestError) or arrival.finish_reason:
+            self._abandon(event.request)  # a stop string is news to the engine; any other end makes this a no-op

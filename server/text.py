@@ -1,0 +1,105 @@
+"""A bundle's way with words. The Python API and the HTTP API both prepare their requests here."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from recipec.runtime.admission import check_request
+from recipec.runtime.bundle import Bundle
+from recipec.runtime.messages import Sampling, Started
+from recipec.schema.errors import RecipecError, RequestError
+from recipec.schema.manifest import CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_FILE
+from recipec.server.answer import Answer
+from recipec.server.messages import Message
+from recipec.server.stops import StopStrings
+from recipec.server.template import ChatTemplate
+from recipec.server.tokenizer import Detokenizer, Tokenizer
+
+
+@dataclass(frozen=True)
+class Prompt:
+    tokens: Sequence[int]
+    is_chat: bool = False  # its answer is a new text, where any other prompt's continues it
+
+
+class Text:
+    def __init__(self, bundle: Bundle, chat_template: Path | None = None) -> None:
+        def read(name: str) -> bytes | None:
+            return bundle.read(name) if name in bundle.manifest.files else None
+
+        definition = read(TOKENIZER_FILE)
+        self._tokenizer = Tokenizer(definition) if definition else None
+        self._special_tokens = json.loads(read(SPECIAL_TOKENS_FILE) or "{}")
+        self._template_source = (read(CHAT_TEMPLATE_FILE) or b"").decode()
+        self._sampling_defaults: Mapping[str, Any] = bundle.manifest.serving.sampling_defaults
+        if chat_template is not None:
+            try:
+                self._template = ChatTemplate(chat_template.read_text("utf-8"), self._special_tokens)
+            except OSError as error:
+                raise RecipecError(f"{chat_template} cannot be read: {error.strerror}") from None
+            except (UnicodeDecodeError, RequestError) as error:
+                raise RecipecError(f"{chat_template}: {error}") from None
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._tokenizer is not None
+
+    def tokenizer(self, param: str) -> Tokenizer:
+        """`param` is the field to blame if the bundle has none."""
+        if self._tokenizer is None:
+            raise RequestError(f"{param} needs a tokenizer, and this bundle has none: it works with token ids", param)
+        return self._tokenizer
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        """Parsed at first use, so that a checkpoint with a broken template still serves plain prompts."""
+        if not self._template_source:
+            raise RequestError(
+                "this bundle has no chat template; give one with --chat-template, or use a plain prompt "
+                "(--raw, or /v1/completions)",
+                "messages",
+            )
+        return ChatTemplate(self._template_source, self._special_tokens)
+
+    def plain_prompt(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Prompt:
+        if isinstance(prompt, str):
+            return Prompt(self.tokenizer("prompt").encode(prompt, add_special_tokens=add_special_tokens))
+        return Prompt(prompt)
+
+    def chat_prompt(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], add_special_tokens: bool = False
+    ) -> Prompt:
+        """A template writes its own BOS, so by default the tokenizer adds none."""
+        tokenizer = self.tokenizer("messages")
+        rendered = self._template.render(messages, variables)
+        return Prompt(tokenizer.encode(rendered, add_special_tokens=add_special_tokens), is_chat=True)
+
+    def answers(
+        self,
+        prompt: Prompt,
+        settings: Mapping[str, Any],
+        started: Started,
+        stop: str | Sequence[str] | None = None,
+        skip_special_tokens: bool = True,
+        n: int = 1,
+    ) -> list[Answer]:
+        """Checks a request. `settings` are fields of Sampling; an absent or None one is the checkpoint's default."""
+        given = {name: value for name, value in settings.items() if value is not None}
+        if "stop_token_ids" in given:
+            given["stop_token_ids"] = tuple(given["stop_token_ids"])
+        sampling = Sampling(**{**self._sampling_defaults, **given})
+        check_request(prompt.tokens, sampling, started)
+        tokenizer = self.tokenizer("stop") if stop else self._tokenizer
+        tokens = tuple(prompt.tokens)
+        return [
+            Answer(
+                tokens,
+                replace(sampling, choice=choice),
+                Detokenizer(tokenizer, () if prompt.is_chat else tokens, skip_special_tokens) if tokenizer else None,
+                StopStrings(stop or ()),
+            )
+            for choice in range(n)
+        ]
