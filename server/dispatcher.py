@@ -1,0 +1,146 @@
+"""Carries requests from the event loop to the engine's process, and hands each event to the job that awaits it."""
+
+import asyncio
+import itertools
+import logging
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from recipec.runtime.messages import Cancel, Command, Event, Refused, Submit
+from recipec.runtime.process import EngineProcess
+from recipec.schema.errors import RecipecError, RequestError
+from recipec.server.answer import Answer, Chunk
+from recipec.server.errors import HttpError
+from recipec.server.metrics import Metrics
+
+_log = logging.getLogger(__name__)
+
+
+class Job:
+    """The answers to one HTTP request, as (choice, chunk) pairs in their order of arrival."""
+
+    def __init__(self, requests: Sequence[int]) -> None:
+        self.requests = requests
+        self.inbox: asyncio.Queue[tuple[int, Chunk] | RequestError] = asyncio.Queue()
+
+    async def __aiter__(self) -> AsyncIterator[tuple[int, Chunk]]:
+        unfinished = len(self.requests)
+        while unfinished:
+            arrival = await self.inbox.get()
+            if isinstance(arrival, RequestError):
+                raise arrival
+            unfinished -= arrival[1].finish_reason is not None
+            yield arrival
+
+
+@dataclass
+class _Open:
+    job: Job
+    choice: int
+    answer: Answer
+    submitted: float  # monotonic seconds, as is `heard`
+    heard: float
+
+
+class Dispatcher:
+    """Reads events whether or not their clients do, so a slow client delays neither a stop string nor a neighbour."""
+
+    def __init__(self, process: EngineProcess, metrics: Metrics, capacity: int) -> None:
+        self._process = process
+        self._metrics = metrics
+        self._capacity = capacity
+        self._held = 0  # answers of unreleased jobs, finished or not: this bounds what unread streams can pile up
+        self._numbers = itertools.count()
+        self._open: dict[int, _Open] = {}
+        self._failure: str | None = None
+        metrics.watch_requests(running=self._running, waiting=lambda: len(self._open) - self._running())
+
+    def attach(self) -> None:
+        """Starts to listen to the engine, on the running event loop."""
+        asyncio.get_running_loop().add_reader(self._process.channel, self._read)
+
+    def check_health(self) -> None:
+        if self._failure is not None:
+            raise _unavailable(self._failure)
+
+    def check_room(self, answers: int) -> None:
+        self.check_health()
+        if answers > self._capacity:
+            raise RequestError(f"this request asks for {answers} answers, and the limit is {self._capacity}", "n")
+        if self._held + answers > self._capacity:
+            raise HttpError(429, f"the queue is full: the limit is {self._capacity} open answers", code="queue_full")
+
+    def submit(self, answers: Sequence[Answer]) -> Job:
+        """The caller must `release` the job, however it ends."""
+        self.check_room(len(answers))
+        job = Job([next(self._numbers) for _ in answers])
+        self._held += len(answers)
+        now = time.monotonic()
+        for choice, (request, answer) in enumerate(zip(job.requests, answers, strict=True)):
+            self._open[request] = _Open(job, choice, answer, now, now)
+            self._send(Submit(request, answer.prompt, answer.sampling))
+        return job
+
+    def release(self, job: Job) -> None:
+        self._held -= len(job.requests)
+        for request in job.requests:
+            if request in self._open:
+                self._end(request, "abort")
+                self._send(Cancel(request))
+
+    def fail(self, reason: str) -> None:
+        """Ends every open request with a 503, and refuses all later ones."""
+        self._failure = self._failure or reason
+        asyncio.get_running_loop().remove_reader(self._process.channel)
+        for request in list(self._open):
+            self._end(request, "error").job.inbox.put_nowait(_unavailable(reason))
+
+    def _running(self) -> int:
+        return sum(entry.answer.generated > 0 for entry in self._open.values())
+
+    def _send(self, command: Command) -> None:
+        self._process.channel.send(command)
+        if self._process.channel.backed_up:
+            asyncio.get_running_loop().add_writer(self._process.channel, self._write)
+
+    def _write(self) -> None:
+        self._process.channel.flush()
+        if not self._process.channel.backed_up:
+            asyncio.get_running_loop().remove_writer(self._process.channel)
+
+    def _read(self) -> None:
+        try:
+            for event in self._process.events():
+                if event.request in self._open:  # a cancelled request may still have rounds in flight
+                    self._deliver(event)
+        except Exception as error:  # whatever it was, events are lost, and their requests would wait for ever
+            _log.error("the engine has failed: %s", error, exc_info=not isinstance(error, RecipecError))
+            self.fail(f"the engine has failed: {error}")
+
+    def _deliver(self, event: Event) -> None:
+        if isinstance(event, Refused):
+            self._end(event.request, "error").job.inbox.put_nowait(RequestError(event.message, event.param, event.code))
+            return
+        entry = self._open[event.request]
+        chunk = entry.answer.add(event)
+        now = time.monotonic()
+        if chunk.width == 0:
+            self._metrics.record_prefill(chunk, len(entry.answer.prompt), now - entry.submitted)
+        else:
+            self._metrics.record_round(chunk, event.seconds, now - entry.heard)
+        entry.heard = now
+        entry.job.inbox.put_nowait((entry.choice, chunk))
+        if chunk.finish_reason:
+            self._end(event.request, chunk.finish_reason)
+            if not event.finish_reason:
+                self._send(Cancel(event.request))
+
+    def _end(self, request: int, reason: str) -> _Open:
+        entry = self._open.pop(request)
+        self._metrics.record_end(reason, time.monotonic() - entry.submitted)
+        return entry
+
+
+def _unavailable(reason: str) -> HttpError:
+    return HttpError(503, reason, code="engine_unavailable")

@@ -1,0 +1,132 @@
+"""What each route of the HTTP API does."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+
+from recipec.runtime.messages import Started
+from recipec.schema.errors import RequestError
+from recipec.server.answer import Answer
+from recipec.server.dispatcher import Dispatcher
+from recipec.server.errors import HttpError
+from recipec.server.fields import (
+    B,
+    ChatBody,
+    CompletionBody,
+    DetokenizeBody,
+    GenerationBody,
+    TokenizeBody,
+    parse_body,
+    unsupported,
+)
+from recipec.server.replies import ChatReply, CompletionReply, Reply
+from recipec.server.text import Prompt, Text
+from recipec.server.transport import EventStream, read_body, while_connected
+
+
+class Endpoints:
+    """Parsing, rendering and tokenizing run in threads, so that a long prompt does not stall other streams."""
+
+    def __init__(self, name: str, root: str, text: Text, started: Started, dispatcher: Dispatcher) -> None:
+        self._name = name
+        self._root = root  # the checkpoint, from which load tools fetch a tokenizer
+        self._text = text
+        self._started = started
+        self._dispatcher = dispatcher
+        self._created = int(time.time())
+
+    async def completions(self, request: Request) -> Response:
+        body = await self._read(CompletionBody, request)
+        self._dispatcher.check_room(len(body.prompts()) * body.n)
+        return await self._generate(request, body, *await asyncio.to_thread(self._prepare_completion, body))
+
+    async def chat(self, request: Request) -> Response:
+        body = await self._read(ChatBody, request)
+        self._dispatcher.check_room(body.n)
+        return await self._generate(request, body, *await asyncio.to_thread(self._prepare_chat, body))
+
+    async def tokenize(self, request: Request) -> Response:
+        tokens = (await asyncio.to_thread(self._tokenized, await self._read(TokenizeBody, request))).tokens
+        return JSONResponse({"count": len(tokens), "max_model_len": self._started.context, "tokens": tokens})
+
+    async def detokenize(self, request: Request) -> Response:
+        tokens = (await self._read(DetokenizeBody, request)).tokens
+        if not all(0 <= token < self._started.vocabulary for token in tokens):
+            raise RequestError(f"tokens must be ids from 0 to {self._started.vocabulary - 1}", "tokens")
+        return JSONResponse({"prompt": await asyncio.to_thread(self._text.tokenizer("tokens").decode, tokens)})
+
+    async def models(self) -> Response:
+        return JSONResponse({"object": "list", "data": [self._card()]})
+
+    async def model(self, name: str) -> Response:
+        self._check_model(name)
+        return JSONResponse(self._card())
+
+    async def health(self) -> Response:
+        self._dispatcher.check_health()
+        return JSONResponse({"status": "ok"})
+
+    def _card(self) -> dict[str, Any]:
+        return {
+            "id": self._name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "recipec",
+            "root": self._root,
+            "max_model_len": self._started.context,
+        }
+
+    def _check_model(self, name: str | None) -> None:
+        if name and name not in (self._name, self._root):
+            raise HttpError(404, f"this server has the model {self._name!r}, not {name!r}", "model", "model_not_found")
+
+    async def _read(self, kind: type[B], request: Request) -> B:
+        body = await asyncio.to_thread(parse_body, kind, await read_body(request))
+        self._check_model(body.model)
+        return body
+
+    def _tokenized(self, body: TokenizeBody) -> Prompt:
+        if body.prompt is not None and body.messages is None:
+            return self._text.plain_prompt(body.prompt, body.add_special_tokens is not False)
+        if body.messages is not None and body.prompt is None:
+            return self._text.chat_prompt(body.messages, body.template_variables(), body.add_special_tokens is True)
+        raise RequestError("give either prompt or messages", "prompt")
+
+    def _prepare_completion(self, body: CompletionBody) -> tuple[list[Answer], Reply]:
+        prompts = [self._text.plain_prompt(given, body.add_special_tokens) for given in body.prompts()]
+        answers = self._answers(body, prompts)
+        echoes = [
+            given if isinstance(given, str) else self._text.tokenizer("echo").decode(given)
+            for given in (body.prompts() if body.echo else ())
+        ]
+        body.return_token_ids |= not self._text.has_tokenizer  # the ids are then the only answer there is
+        return answers, CompletionReply(self._name, body, [prompt.tokens for prompt in prompts], echoes)
+
+    def _prepare_chat(self, body: ChatBody) -> tuple[list[Answer], Reply]:
+        if body.echo:
+            raise unsupported("echo")
+        prompt = self._text.chat_prompt(body.messages, body.template_variables(), body.add_special_tokens)
+        return self._answers(body, [prompt]), ChatReply(self._name, body, [prompt.tokens])
+
+    def _answers(self, body: GenerationBody, prompts: Sequence[Prompt]) -> list[Answer]:
+        settings = body.settings()
+        return [
+            answer
+            for prompt in prompts
+            for answer in self._text.answers(
+                prompt, settings, self._started, body.stop, body.skip_special_tokens, body.n
+            )
+        ]
+
+    async def _generate(self, request: Request, body: GenerationBody, answers: list[Answer], reply: Reply) -> Response:
+        job = self._dispatcher.submit(answers)
+        if body.stream:
+            return EventStream(reply.streamed(job), on_end=lambda: self._dispatcher.release(job))
+        try:
+            return JSONResponse(await while_connected(request, reply.whole(job)))
+        finally:
+            self._dispatcher.release(job)

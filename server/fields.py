@@ -1,0 +1,188 @@
+"""The bodies of HTTP requests: which fields are honoured, which are passed over, and which are refused."""
+
+import dataclasses
+import logging
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import from_json
+
+from recipec.runtime.messages import Sampling
+from recipec.schema.errors import RequestError
+
+MAX_CHOICES = 128  # of one prompt
+
+# Fields that would change the answer and are not honoured, each with the values at which it changes nothing.
+_REFUSED: dict[str, tuple[object, ...]] = {
+    "allowed_token_ids": (),
+    "audio": (),
+    "bad_words": ([],),
+    "best_of": (1,),
+    "chat_template": (),
+    "continue_final_message": (False,),
+    "documents": ([],),
+    "function_call": ("none", "auto"),
+    "functions": ([],),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "guided_json": (),
+    "guided_regex": (),
+    "include_stop_str_in_output": (False,),
+    "length_penalty": (1, 1.0),
+    "logits_processors": ([],),
+    "logprobs": (False,),
+    "modalities": (["text"],),
+    "prompt_embeds": (),
+    "prompt_logprobs": (),
+    "response_format": ({"type": "text"},),
+    "structured_outputs": ({},),
+    "suffix": ("",),
+    "tool_choice": ("none", "auto"),
+    "tools": ([],),
+    "top_logprobs": (0,),
+    "truncate_prompt_tokens": (),
+    "use_beam_search": (False,),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+}
+_HARMLESS = frozenset(
+    {
+        "cache_salt",
+        "metadata",
+        "parallel_tool_calls",
+        "prediction",
+        "priority",
+        "prompt_cache_key",
+        "prompt_cache_retention",
+        "request_id",
+        "safety_identifier",
+        "service_tier",
+        "store",
+        "user",
+    }
+)
+_MAX_LOGGED_NAMES = 1000
+_logged_names: set[str] = set()
+_log = logging.getLogger(__name__)
+
+
+class Fields(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+class Body(Fields):
+    model: str | None = None
+
+
+class StreamOptions(Fields):
+    include_usage: bool | None = None
+    continuous_usage_stats: bool | None = None
+
+
+class GenerationBody(Body):
+    """The runtime checks the ranges of the sampling fields."""
+
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    min_tokens: int | None = None
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    logit_bias: dict[Annotated[int, Field(strict=False)], float] | None = None  # JSON's keys are strings
+    seed: int | None = None
+    ignore_eos: bool | None = None
+    stop_token_ids: list[int] | None = None
+
+    stop: str | list[str] | None = Field(None, description="a string or a list of strings")
+    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    return_token_ids: bool = False
+    skip_special_tokens: bool = True
+    echo: bool = False
+
+    def settings(self) -> dict[str, Any]:
+        settings = self.model_dump(include={field.name for field in dataclasses.fields(Sampling)})
+        if self.max_completion_tokens is not None:
+            settings["max_tokens"] = self.max_completion_tokens
+        return settings
+
+
+class CompletionBody(GenerationBody):
+    prompt: str | list[int] | list[str] | list[list[int]] = Field(
+        description="a string, a list of token ids, or a list of either"
+    )
+    add_special_tokens: bool = True
+
+    def prompts(self) -> list[str | list[int]]:
+        prompt: Any = self.prompt
+        return prompt if isinstance(prompt, list) and prompt and not isinstance(prompt[0], int) else [prompt]
+
+
+class TemplateFields(Fields):
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    add_generation_prompt: bool | None = None
+    reasoning_effort: str | None = None
+
+    def template_variables(self) -> dict[str, Any]:
+        named = self.model_dump(include={"add_generation_prompt", "reasoning_effort"}, exclude_none=True)
+        return self.chat_template_kwargs | named
+
+
+class ChatBody(GenerationBody, TemplateFields):
+    messages: list[dict[str, Any]]
+    add_special_tokens: bool = False
+
+
+class TokenizeBody(Body, TemplateFields):
+    prompt: str | None = None
+    messages: list[dict[str, Any]] | None = None
+    add_special_tokens: bool | None = None
+
+
+class DetokenizeBody(Body):
+    tokens: list[int]
+
+
+B = TypeVar("B", bound=Body)
+
+
+def parse_body(kind: type[B], data: bytes) -> B:
+    try:
+        document = from_json(data)
+    except ValueError as error:
+        raise RequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(document, dict):
+        raise RequestError("the body must be a JSON object")
+    given = {name: value for name, value in document.items() if value is not None}
+    for name, value in given.items():
+        if name in _REFUSED:
+            # Compared by type too, since `logprobs: 0` asks for something and `logprobs: false` does not.
+            if not any(type(value) is type(neutral) and value == neutral for neutral in _REFUSED[name]):
+                raise unsupported(name)
+        elif name not in kind.model_fields and name not in _HARMLESS:
+            _log_once(name[:100])
+    try:
+        return kind.model_validate(given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        if first["type"] == "missing":
+            raise RequestError(f"{name} is required", name) from None
+        if forms := kind.model_fields[name].description:
+            raise RequestError(f"{name} must be {forms}", name) from None
+        raise RequestError(f"{'.'.join(map(str, first['loc']))}: {first['msg']}", name) from None
+
+
+def unsupported(name: str) -> RequestError:
+    return RequestError(f"{name} is not supported; leave it out", name, "unsupported_parameter")
+
+
+def _log_once(name: str) -> None:
+    if name not in _logged_names and len(_logged_names) < _MAX_LOGGED_NAMES:
+        _logged_names.add(name)
+        _log.warning("ignoring the unknown request field %r", name)

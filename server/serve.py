@@ -1,0 +1,87 @@
+"""The server's life: start-up beside a loading engine, then signals and draining."""
+
+import asyncio
+import logging
+import signal
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+from types import FrameType
+
+import uvicorn
+
+from recipec.runtime.bundle import Bundle
+from recipec.runtime.process import EngineProcess
+from recipec.server.app import create_app
+from recipec.server.dispatcher import Dispatcher
+from recipec.server.endpoints import Endpoints
+from recipec.server.metrics import Metrics
+from recipec.server.notices import describe_engine, warn_of_lowered_context
+from recipec.server.port import Port
+from recipec.server.text import Text
+
+DRAIN_SECONDS = 25  # within the 30 that Kubernetes allows by default
+_FAREWELL_SECONDS = 2  # for clients to read the errors that end a drain
+
+_log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Settings:
+    served_model_name: str | None
+    chat_template: Path | None
+    api_key: str | None
+    max_queue: int  # answers beyond the engine's concurrency
+
+
+def serve(folder: Path, process: EngineProcess, port: Port, settings: Settings) -> None:
+    """Returns after SIGTERM or Ctrl-C. All that needs no engine comes first, while `process` is still loading."""
+    bundle = Bundle.open(folder)
+    text = Text(bundle, settings.chat_template)
+    name = settings.served_model_name or bundle.manifest.name
+    checkpoint = bundle.manifest.checkpoints.get("target")
+    metrics = Metrics(name)
+
+    started = process.wait_until_started()
+    warn_of_lowered_context(bundle.manifest, started)
+    dispatcher = Dispatcher(process, metrics, started.concurrency + settings.max_queue)
+    endpoints = Endpoints(name, checkpoint.source if checkpoint else name, text, started, dispatcher)
+    config = uvicorn.Config(
+        create_app(endpoints, metrics, settings.api_key),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=75,  # longer than clients keep theirs, so that none reuses a connection as it closes
+    )
+    if not port.is_loopback and settings.api_key is None:
+        _log.warning("anyone who can reach this port may use the model; --api-key restricts that")
+    _Server(config, dispatcher, f"Serving {name} at {port.url} ({describe_engine(started)})").run([port.listen()])
+
+
+class _Server(uvicorn.Server):
+    """SIGTERM lets open requests finish. Ctrl-C, or a second signal, ends them at once."""
+
+    def __init__(self, config: uvicorn.Config, dispatcher: Dispatcher, greeting: str) -> None:
+        super().__init__(config)
+        self._dispatcher = dispatcher
+        self._greeting = greeting
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        self._dispatcher.attach()
+        await super().startup(sockets)
+        _log.info(self._greeting)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        patience = DRAIN_SECONDS if sig == signal.SIGTERM and not self.should_exit else 0
+        self.should_exit = True
+        loop = asyncio.get_running_loop()
+        loop.call_soon_threadsafe(loop.call_later, patience, self._end_requests)
+
+    def _end_requests(self) -> None:
+        self._dispatcher.fail("the server is shutting down")
+        asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, self._drop_connections)
+
+    def _drop_connections(self) -> None:
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()

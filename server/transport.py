@@ -1,0 +1,78 @@
+"""The HTTP around a request: its key, its size, its client's departure, and the event stream."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import Any, TypeVar
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import StreamingResponse
+from starlette.types import Receive, Scope, Send
+
+from recipec.schema.errors import RequestError
+from recipec.server.errors import HttpError, error_body
+
+MAX_BODY_BYTES = 8 << 20
+
+T = TypeVar("T")
+
+
+def check_key(request: Request, api_key: str) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "bearer" or not secrets.compare_digest(given.encode("latin-1"), api_key.encode()):
+        raise HttpError(401, "send this server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
+
+
+async def read_body(request: Request) -> bytes:
+    too_large = HttpError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes", code="body_too_large")
+    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+        raise too_large
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > MAX_BODY_BYTES:
+            raise too_large
+    return bytes(body)
+
+
+async def while_connected(request: Request, work: Awaitable[T]) -> T:
+    """Awaits `work`, or raises ClientDisconnect if the client leaves first. The body must have been read."""
+    result, departure = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([result, departure], return_when=asyncio.FIRST_COMPLETED)
+        if not result.done():
+            raise ClientDisconnect
+        return result.result()
+    finally:
+        result.cancel()
+        departure.cancel()
+
+
+class EventStream(StreamingResponse):
+    """Server-sent events. `on_end` runs however the response ends, even if no event was ever asked for."""
+
+    def __init__(self, events: AsyncIterator[dict[str, Any]], on_end: Callable[[], None]) -> None:
+        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+        super().__init__(_framed(events), media_type="text/event-stream", headers=headers)
+        self._on_end = on_end
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await super().__call__(scope, receive, send)
+        finally:
+            self._on_end()
+
+
+async def _framed(events: AsyncIterator[dict[str, Any]]) -> AsyncIterator[bytes]:
+    try:
+        async for event in events:
+            yield _frame(event)
+    except RequestError as error:  # the status has been sent, so the error travels as an event
+        yield _frame(error_body(error))
+    yield b"data: [DONE]\n\n"
+
+
+def _frame(event: dict[str, Any]) -> bytes:
+    # ASCII alone, since some clients split lines at U+2028 and its like.
+    return f"data: {json.dumps(event, separators=(',', ':'))}\n\n".encode()
