@@ -1,0 +1,48 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from recipec.schema.errors import RecipecError
+
+Source = Annotated[
+    str, Argument(metavar="BUNDLE", help="A bundle; or a recipe, Hub id or checkpoint folder to compile first.")
+]
+Device = Annotated[str, Option("--device", metavar="auto|cpu|cuda", help="Where to run.")]
+GpuMemory = Annotated[
+    str | None,
+    Option("--gpu-memory", metavar="SIZE", help="24GB, 20GiB, or a share of the card such as 0.9. Default: all free."),
+]
+DraftTokens = Annotated[
+    int | None,
+    Option("--draft-tokens", "--mtp-draft-tokens", min=0, metavar="N", help="At most N drafts a round; 0 for none."),
+]
+NoMtp = Annotated[bool, Option("--no-mtp", help="The same as --draft-tokens 0.")]
+Adaptive = Annotated[
+    bool | None,
+    Option(
+        "--adaptive/--no-adaptive",
+        "--mtp-adaptive-verification/--no-mtp-adaptive-verification",
+        help="Choose each round's width from measurements, or keep it fixed. Default: as the recipe says.",
+        show_default=False,
+    ),
+]
+HistoryDrafts = Annotated[bool, Option("--history-drafts/--no-history-drafts", hidden=True)]
+PrefixCache = Annotated[bool, Option("--prefix-cache/--no-prefix-cache", hidden=True)]
+ChatTemplate = Annotated[
+    Path | None, Option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the bundle's.")
+]
+
+
+def draft_limit(draft_tokens: int | None, no_mtp: bool) -> int | None:
+    if no_mtp and draft_tokens:
+        raise RecipecError(f"--no-mtp contradicts --draft-tokens {draft_tokens}; give one of them")
+    return 0 if no_mtp else draft_tokens
+
+
+def refuse_unimplemented(history_drafts: bool, prefix_cache: bool) -> None:
+    for flag, given in (("--history-drafts", history_drafts), ("--prefix-cache", prefix_cache)):
+        if given:
+            raise RecipecError(f"{flag} is not implemented; leave it out")

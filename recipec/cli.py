@@ -1,0 +1,199 @@
+"""The command line. Each command imports what it needs when it runs, which keeps `--help` and start-up quick."""
+
+import io
+import logging
+import signal
+import sys
+from contextlib import closing
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from recipec import _flags as flags
+from recipec._options import engine_options
+from recipec._sources import REPORT_FLAG, bundle_for, report_to_parent
+from recipec.schema.errors import BundleError, RecipecError
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, so children are stopped
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
+    _log_to_stderr()
+    try:
+        app(prog_name="recipec")
+    except RecipecError as error:
+        sys.exit(f"error: {error}")
+
+
+def _log_to_stderr() -> None:
+    log = logging.getLogger("recipec")
+    log.addHandler(logging.StreamHandler())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(f"recipec {version('recipec')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _commands(
+    version: Annotated[
+        bool, Option("--version", callback=_print_version, is_eager=True, help="Print the version and exit.")
+    ] = False,
+) -> None:
+    """A compiler and runtime for speculative LLM decoding."""
+
+
+@app.command("compile")
+def _compile(
+    source: Annotated[str, Argument(metavar="RECIPE", help="A recipe, a Hub id or a checkpoint folder.")],
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="DIR", help="The bundle's folder. Default: bundles/<name>.")
+    ] = None,
+    targets: Annotated[
+        list[str] | None,
+        Option("--target", metavar="T", help="cpu, or sm_80 to sm_121; may be repeated. Default: this machine's."),
+    ] = None,
+    draft_tokens: flags.DraftTokens = None,
+    no_mtp: flags.NoMtp = False,
+    adaptive: Annotated[
+        bool | None, Option("--mtp-adaptive-verification/--no-mtp-adaptive-verification", hidden=True)
+    ] = None,
+    mtp_only: Annotated[bool, Option("--mtp-only", help="Leave out the graphs of ordinary decoding.")] = False,
+    speculative_token_capacity: Annotated[
+        int | None, Option(min=1, metavar="N", help="The most rows, batch x width, of a speculative graph.")
+    ] = None,
+    for_parent: Annotated[bool, Option(REPORT_FLAG, hidden=True)] = False,
+) -> None:
+    """Compile a recipe to a bundle, and print the bundle's folder."""
+    from recipec.api import compile
+
+    if adaptive is not None:
+        raise RecipecError(
+            "compile takes the default policy from the recipe's drafter.fixed_width; set that, "
+            "or give --[no-]mtp-adaptive-verification to run or serve"
+        )
+    try:
+        bundle = compile(
+            source,
+            output,
+            targets=targets,
+            draft_tokens=flags.draft_limit(draft_tokens, no_mtp),
+            mtp_only=mtp_only,
+            speculative_token_capacity=speculative_token_capacity,
+        )
+    except RecipecError as error:
+        if not for_parent:
+            raise
+        report_to_parent(error)
+    else:
+        (report_to_parent if for_parent else print)(bundle)
+
+
+@app.command("run")
+def _run(
+    source: flags.Source,
+    prompt: Annotated[
+        str | None, Argument(metavar="PROMPT", help="The user's message; - reads standard input.")
+    ] = None,
+    raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
+    prompt_ids: Annotated[str | None, Option(metavar="1,2,3", help="Token ids, in place of PROMPT.")] = None,
+    max_tokens: Annotated[int | None, Option(metavar="N", help="Default: all the room in the context.")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy. Default: the checkpoint's, else 1.")] = None,
+    top_k: Annotated[int | None, Option(help="Sample among this many likeliest tokens; 0 for all.")] = None,
+    top_p: Annotated[float | None, Option(help="Sample among the likeliest tokens with this total mass.")] = None,
+    min_p: Annotated[float | None, Option(help="Drop tokens below this share of the likeliest one's mass.")] = None,
+    seed: Annotated[int | None, Option(help="One seed gives one text, whatever the drafts.")] = None,
+    ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end-of-sequence token.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print one JSON object, with the tokens of each round.")] = False,
+    chat_template: flags.ChatTemplate = None,
+    device: flags.Device = "auto",
+    gpu_memory: flags.GpuMemory = None,
+    draft_tokens: flags.DraftTokens = None,
+    no_mtp: flags.NoMtp = False,
+    adaptive: flags.Adaptive = None,
+    history_drafts: flags.HistoryDrafts = False,
+    prefix_cache: flags.PrefixCache = False,
+) -> None:
+    """Stream one answer, then print its speed and acceptance."""
+    flags.refuse_unimplemented(history_drafts, prefix_cache)
+    options = engine_options(device, gpu_memory, flags.draft_limit(draft_tokens, no_mtp), adaptive)
+
+    from recipec._run import print_answer, read_prompt
+    from recipec.api import Engine
+    from recipec.runtime.bundle import Bundle
+    from recipec.schema.manifest import TOKENIZER_FILE
+
+    given = read_prompt(prompt, prompt_ids, raw)
+    bundle = Bundle.open(bundle_for(source, device))
+    with Engine(bundle, options, chat_template) as engine:
+        stream = engine.stream(
+            given,
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            min_p=min_p,
+            seed=seed,
+            ignore_eos=ignore_eos,
+        )
+        print_answer(stream, as_json=as_json, as_ids=TOKENIZER_FILE not in bundle.manifest.files)
+
+
+@app.command("serve")
+def _serve(
+    source: flags.Source,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, metavar="P", help="0 picks a free one.")] = 8000,
+    served_model_name: Annotated[
+        str | None, Option(metavar="NAME", help="The model's name in the API. Default: the bundle's.")
+    ] = None,
+    api_key: Annotated[
+        str | None, Option(envvar="RECIPEC_API_KEY", metavar="KEY", help="Require this bearer token.")
+    ] = None,
+    max_queue: Annotated[
+        int, Option(min=0, metavar="N", help="Answers that may wait for a slot; more get a 429.")
+    ] = 1024,
+    chat_template: flags.ChatTemplate = None,
+    device: flags.Device = "auto",
+    gpu_memory: flags.GpuMemory = None,
+    draft_tokens: flags.DraftTokens = None,
+    no_mtp: flags.NoMtp = False,
+    adaptive: flags.Adaptive = None,
+    history_drafts: flags.HistoryDrafts = False,
+    prefix_cache: flags.PrefixCache = False,
+) -> None:
+    """Serve the OpenAI API."""
+    from recipec.runtime.process import EngineProcess
+    from recipec.server.port import Port
+
+    flags.refuse_unimplemented(history_drafts, prefix_cache)
+    options = engine_options(device, gpu_memory, flags.draft_limit(draft_tokens, no_mtp), adaptive)
+    if api_key == "":
+        raise RecipecError("--api-key is empty; give a key, or leave the flag out")
+    with closing(Port(host, port)) as claimed:
+        folder = bundle_for(source, device)
+        with closing(EngineProcess(folder, options)) as process:
+            from recipec.server.serve import Settings, serve  # only now, so that this import overlaps the engine's
+
+            serve(folder, process, claimed, Settings(served_model_name, chat_template, api_key, max_queue))
+
+
+@app.command("validate")
+def _validate(bundle: Annotated[Path, Argument(metavar="BUNDLE", help="The bundle's folder.")]) -> None:
+    """Check a bundle's files and programs. Exit with 0 if it is sound, else 1."""
+    from recipec.api import validate
+
+    if faults := validate(bundle):
+        raise BundleError("\n  ".join([f"{bundle} is not valid:", *faults]))
+    print(f"{bundle} is valid")
