@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, disable_created_metrics, generate_latest
 
 from recipec.server.answer import Chunk
 
@@ -11,6 +11,7 @@ _SECONDS = [digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 
 
 class Metrics:
     def __init__(self, model_name: str) -> None:
+        disable_created_metrics()  # type: ignore[no-untyped-call]  # they would double the series
         self._model = model_name
         self._registry = registry = CollectorRegistry()
 
