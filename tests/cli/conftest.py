@@ -1,0 +1,3 @@
+from tests.server.conftest import ids_bundle, text_bundle
+
+__all__ = ["ids_bundle", "text_bundle"]

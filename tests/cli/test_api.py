@@ -1,0 +1,76 @@
+import itertools
+
+import numpy as np
+import pytest
+
+import recipec
+
+TWENTY = {"max_tokens": 20, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def engine(text_bundle):
+    with recipec.load(text_bundle, device="cpu") as engine:
+        yield engine
+
+
+def tokens_of(chunks):
+    return tuple(token for chunk in chunks if chunk for token in chunk.token_ids)
+
+
+def test_every_public_name_exists():
+    assert all(getattr(recipec, name).__doc__ for name in recipec.__all__)
+    assert not hasattr(recipec, "missing")
+
+
+def test_text_messages_and_ids_are_all_prompts(engine):
+    chat = engine.generate([{"role": "user", "content": "Hi"}], **TWENTY)
+    text = engine.generate("user\nHi<|im_end|>\n<|im_start|>assistant\n", **TWENTY)  # the tokenizer adds the first tag
+    assert (chat.text, chat.token_ids, chat.finish_reason) == (text.text, text.token_ids, "length")
+    assert engine.generate(np.array([1]), **TWENTY).token_ids == engine.generate("", **TWENTY).token_ids
+
+
+def test_interleaved_streams_equal_their_solo_runs(engine):
+    prompts = ["one", "two", "three"]  # more than the bundle's concurrency
+    steps = list(itertools.zip_longest(*(engine.stream(prompt, **TWENTY) for prompt in prompts)))
+    for prompt, chunks in zip(prompts, zip(*steps, strict=True), strict=True):
+        assert tokens_of(chunks) == engine.generate(prompt, **TWENTY).token_ids
+
+
+def test_abandoned_streams_give_their_slots_back(engine, monkeypatch):
+    for _ in range(2):
+        next(engine.stream("a", ignore_eos=True))
+    steps = []
+    step = engine._runtime.step
+    monkeypatch.setattr(engine._runtime, "step", lambda: steps.append(1) or step())
+    assert len(engine.generate("a", **TWENTY).token_ids) == 20
+    assert len(steps) < 100
+
+
+def test_a_bad_request_is_raised_by_the_call(engine):
+    with pytest.raises(recipec.RequestError) as caught:
+        engine.stream("a" * engine.context)
+    assert caught.value.code == "context_length_exceeded"
+    with pytest.raises(recipec.RequestError, match="token ids"):
+        engine.stream(["a", "b"])
+    with pytest.raises(TypeError, match="temprature"):
+        engine.stream("a", temprature=0)
+
+
+def test_a_closed_engine_says_so(ids_bundle):
+    with recipec.load(ids_bundle, device="cpu") as engine:
+        stream = engine.stream([5], ignore_eos=True)
+        assert next(stream).text == ""
+    with pytest.raises(recipec.RecipecError, match="closed"):
+        list(stream)
+
+
+def test_a_compile_error_in_the_child_is_raised_as_itself(tmp_path):
+    (tmp_path / "wrong.yaml").write_text("modle: {}\n")
+    with pytest.raises(recipec.RecipeError, match="modle"):
+        recipec.load(tmp_path / "wrong.yaml")
+
+
+def test_validate(ids_bundle, tmp_path):
+    assert recipec.validate(ids_bundle) == []
+    assert len(recipec.validate(tmp_path)) == 1

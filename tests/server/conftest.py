@@ -1,0 +1,13 @@
+import pytest
+
+from tests.server.harness import tiny_bundle
+
+
+@pytest.fixture(scope="session")
+def text_bundle(tmp_path_factory):
+    return tiny_bundle(tmp_path_factory.mktemp("text"), tokenizer=True)
+
+
+@pytest.fixture(scope="session")
+def ids_bundle(tmp_path_factory):
+    return tiny_bundle(tmp_path_factory.mktemp("ids"), tokenizer=False)

@@ -1,0 +1,62 @@
+"""Which folder may import which, and what a process that only serves must do without."""
+
+import ast
+import importlib.util
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+MAY_IMPORT = {
+    "schema": set(),
+    "ops": {"schema"},
+    "codegen": {"ops", "schema"},
+    "compiler": {"codegen", "ops", "schema"},
+    "runtime": {"schema"},
+    "server": {"runtime", "schema"},
+}
+HEAVY = {"torch", "triton", "transformers", "recipec.compiler", "recipec.codegen", "recipec.ops"}
+
+
+def imports_of(path: Path) -> Iterator[str]:
+    package = ".".join(["recipec", *path.relative_to(ROOT).parent.parts])
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
+            yield from (f"{module}.{alias.name}" for alias in node.names)
+
+
+def loaded_by(*modules: str) -> set[str]:
+    script = f"import sys, {', '.join(modules)}; print(*sys.modules)"
+    return set(
+        subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
+    )
+
+
+@pytest.mark.parametrize("folder", MAY_IMPORT)
+def test_imports_point_one_way(folder):
+    paths = sorted((ROOT / folder).rglob("*.py"))
+    assert paths
+    for path in paths:
+        is_cpu_device = folder == "runtime" and path.stem.startswith("cpu")
+        allowed = {folder, *MAY_IMPORT[folder], *(["ops"] if is_cpu_device else [])}
+        ours = {name.split(".")[1] for name in imports_of(path) if name.startswith("recipec.")}
+        assert ours <= allowed, path
+
+
+def test_serving_needs_neither_torch_nor_the_compiler():
+    assert not HEAVY & loaded_by("recipec.cli", "recipec.api", "recipec.server.serve", "recipec.runtime.process_main")
+
+
+def test_the_package_alone_imports_nearly_nothing():
+    assert {name.partition(".")[0] for name in loaded_by("recipec") - loaded_by("importlib")} == {"recipec"}
+
+
+def test_nothing_slow_is_imported_before_the_engines_process_starts():
+    early = loaded_by("recipec.cli", "recipec.runtime.process", "recipec.server.port")
+    assert not early & {*HEAVY, "fastapi", "jinja2", "numpy", "pydantic", "tokenizers", "uvicorn"}
