@@ -44,8 +44,8 @@ def table_key(rows: int, outputs: int, inputs: int) -> str:
 def product_tile(target: str, dtype: DType, rows: int, outputs: int, inputs: int) -> ProductTile:
     if dtype == "float32":  # for comparisons, not for speed: IEEE products do not use tensor cores
         return ProductTile(16 if rows <= 32 else 64, 64, 32, warps=4, stages=2)
-    if measured := _table(target).get(table_key(rows, outputs, inputs)):
-        return ProductTile(*measured)
+    if measured := measured_tiles(target).get(table_key(rows, outputs, inputs)):
+        return measured
     tile = _many_row_tile(rows, outputs) if rows > 64 else _few_row_tile(rows, outputs)
     tile = replace(tile, depth=min(tile.depth, max(16, power_of_two(inputs))))
     while tile.shared_bytes > SHARED_KIB[target] * 1024:
@@ -80,7 +80,9 @@ def _many_row_tile(rows: int, outputs: int) -> ProductTile:
 
 
 @functools.cache
-def _table(target: str) -> dict[str, list[int]]:
-    """From `table_key` to the fields of a ProductTile."""
+def measured_tiles(target: str) -> dict[str, ProductTile]:
+    """By `table_key`. The tuner changes this very dictionary to try a tile."""
     path = TABLES / f"{target}.json"
-    return dict(json.loads(path.read_text())) if path.exists() else {}
+    return {
+        key: ProductTile(*fields) for key, fields in (json.loads(path.read_text()) if path.exists() else {}).items()
+    }

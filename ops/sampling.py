@@ -89,16 +89,19 @@ def verify_drafts(
         if draws.coupled or draft < 0:
             sampled[index] = draws.token(log_p, Stream.TARGET)
             continue
-        p = log_p.exp()
         if draft_scores is not None and draft_laws is not None:
             q = _log_probabilities(draft_scores, draft_laws, row).exp()
         else:
-            q = (torch.arange(len(p)) == draft).float()
-        if draws.uniform() * q[draft] < p[draft]:
+            q = (torch.arange(len(log_p)) == draft).float()
+        if draws.uniform() * q[draft] < log_p[draft].exp():
             sampled[index] = draft
         else:
-            residual = torch.where(p > q, (p - q).log(), log_p + RESIDUAL_FLOOR)
-            sampled[index] = draws.token(residual, Stream.TARGET)
+            sampled[index] = draws.token(_residual(log_p, q), Stream.TARGET)
+
+
+def _residual(log_p: Tensor, q: Tensor) -> Tensor:
+    excess = log_p.exp() - q
+    return torch.where(excess > 0, excess.log(), log_p + RESIDUAL_FLOOR)
 
 
 def _penalized(score: Tensor, counts: Tensor, drafts: Tensor, setting: list[float]) -> Tensor:

@@ -1,12 +1,19 @@
-"""Drives an engine to the end of some requests."""
+"""Builds bundles, and drives an engine to the end of some requests."""
 
 import itertools
+from contextlib import closing
 from dataclasses import dataclass, field
 
 import numpy as np
+import pytest
 
-from recipec.runtime.messages import Emitted, Submit
+from recipec.compiler.driver import compile_recipe
+from recipec.runtime.bundle import Bundle
+from recipec.runtime.devices import local_target
+from recipec.runtime.engine import Engine
+from recipec.runtime.messages import Emitted, Options, Submit
 from recipec.schema import records
+from tests.checkpoints import write_recipe
 
 _REQUESTS = itertools.count()
 
@@ -63,3 +70,18 @@ def emitted_logits(engine, bundle, requests):
             answers[event.request].events.append(event)
             logits[event.request] += list(rows.view(np.float32).reshape(len(event.tokens), -1))
     return list(answers.values()), [np.stack(rows) for rows in logits.values()]
+
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def build(folder, device, **recipe):
+    """Compiles a recipe for "cpu" or for this machine's GPU."""
+    targets = ["cpu" if device == "cpu" else local_target()]
+    path = write_recipe(folder / "recipe.yaml", **recipe)
+    return Bundle.open(compile_recipe(path, folder / "bundle", targets=targets, progress=False).path)
+
+
+def started(bundle, **options):
+    """An engine for a `with` block: by default at a fixed width, with poisoned scratch and a fixed seed."""
+    return closing(Engine(bundle, Options(**{"adaptive": False, "poison": True, "seed": 0} | options)))

@@ -1,0 +1,66 @@
+"""Says where a graph's time goes, op by op, from the profiler's timeline of real replays.
+
+    python -m benchmarks.profile_ops bundles/llama-8b-random --drafts 7
+
+Launches overlap, so each is charged the time from the end of the launch before it to its own end.
+"""
+
+import argparse
+import re
+import statistics
+from collections import defaultdict
+from pathlib import Path
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+from benchmarks.engines import CONTEXT, COPYING, POLICY, open_engine, random_prompt, run
+from recipec.runtime.bundle import Bundle
+from recipec.runtime.devices import local_target
+from recipec.runtime.messages import Options
+from recipec.schema.manifest import Entry
+
+
+def report(path: Path, drafts: int, prompt_tokens: int, prefill: bool) -> None:
+    bundle = Bundle.open(path)
+    if prefill:
+        entry = Entry("prefill", 1, prompt_tokens, speculation=bool(drafts))
+    else:
+        entry = Entry("speculative" if drafts else "decode", 1, drafts + 1, speculation=bool(drafts))
+    program = bundle.program(entry)
+    launches = program.launches[local_target()]
+    request = (random_prompt(prompt_tokens, 10, 12), COPYING) if drafts else (random_prompt(prompt_tokens), POLICY)
+    with open_engine(path, Options(draft_tokens=drafts, adaptive=False, gpu_memory=0.4)) as engine:
+        run(engine, *request, tokens=2)
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            for _ in range(3 if prefill else 1):
+                run(engine, *request, tokens=1 if prefill else 24)
+
+    kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    kernels.sort(key=lambda event: event.time_range.end)
+    symbols = [launch.kernel.partition("-")[0] for launch in launches]
+    names = [event.name for event in kernels]
+    starts = [index for index in range(len(names)) if names[index : index + len(symbols)] == symbols]
+    costs: dict[str, list[float]] = defaultdict(list)
+    for offset, launch in enumerate(launches):
+        weight = program.ops[launch.op].reads.get("weight", "")
+        label = f"{symbols[offset]} {re.sub(r'.*[.]', '', weight)}"
+        edges = [(kernels[start + offset].time_range, kernels[start + offset - 1].time_range) for start in starts]
+        costs[label].append(statistics.median(own.end - (before.end if offset else own.start) for own, before in edges))
+    print(f"{bundle.manifest.name} {entry.name}: {sum(map(sum, costs.values())):.0f} us in {len(launches)} launches")
+    for label, each in sorted(costs.items(), key=lambda item: -sum(item[1])):
+        print(f"  {label:<26}{len(each):>4} x {statistics.mean(each):>7.1f} = {sum(each):>8.1f} us")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("bundle", type=Path)
+    parser.add_argument("--drafts", type=int, default=0)
+    parser.add_argument("--prompt-tokens", type=int, default=CONTEXT)
+    parser.add_argument("--prefill", action="store_true", help="profile the prefill graph of --prompt-tokens rows")
+    arguments = parser.parse_args()
+    report(arguments.bundle, arguments.drafts, arguments.prompt_tokens, arguments.prefill)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,155 @@
+"""Sampled text against the target's exact joint law, which transformers and its own logits processors give."""
+
+import itertools
+from collections import Counter
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from transformers import generation
+
+from recipec.ops import OPS, noise, sampling
+from recipec.runtime.messages import Sampling
+from recipec.schema.records import Row
+from tests.checkpoints import tiny_checkpoint
+from tests.engines import DEVICES, build, generate, started
+from tests.models.reference import reference_model
+
+VOCABULARY, TOKENS = 5, 4  # prefill samples one token, and a round of two drafts can give the rest
+PROMPT = [a for pair in itertools.product(range(4), repeat=2) for a in pair]  # so that most endings have a match
+POLICY = Sampling(
+    max_tokens=TOKENS,
+    ignore_eos=True,
+    temperature=1.5,
+    top_k=4,
+    top_p=0.95,
+    min_p=0.05,
+    repetition_penalty=1.2,
+    frequency_penalty=0.6,
+    presence_penalty=0.4,
+)
+SAMPLES = {"cpu": 1500, "cuda": 40000}
+SHAPE = {"vocab_size": VOCABULARY, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
+
+
+@pytest.fixture(scope="module")
+def target(tmp_path_factory):
+    return tiny_checkpoint(tmp_path_factory.mktemp("target"), "llama", seed=3, **SHAPE)
+
+
+@pytest.fixture(scope="module")
+@torch.inference_mode()
+def law(target):
+    model = reference_model(target)
+    filters = generation.LogitsProcessorList(
+        [
+            generation.TemperatureLogitsWarper(POLICY.temperature),
+            generation.TopKLogitsWarper(POLICY.top_k),
+            generation.TopPLogitsWarper(POLICY.top_p),
+            generation.MinPLogitsWarper(POLICY.min_p),
+        ]
+    )
+    joint = {(): 1.0}
+    for _ in range(TOKENS):
+        ids = torch.tensor([[*PROMPT, *text] for text in joint])
+        logits = generation.RepetitionPenaltyLogitsProcessor(POLICY.repetition_penalty)(ids, model(ids).logits[:, -1])
+        counts = torch.tensor([[text.count(token) for token in range(VOCABULARY)] for text in joint])
+        logits -= counts * POLICY.frequency_penalty + (counts > 0) * POLICY.presence_penalty  # as OpenAI defines them
+        following = filters(ids, logits).double().softmax(1).tolist()
+        joint = {
+            (*text, token): mass * p
+            for (text, mass), row in zip(joint.items(), following, strict=True)
+            for token, p in enumerate(row)
+            if p
+        }
+    return joint
+
+
+def p_value(folder, device, target, law, drafter, rule):
+    drafting = (
+        {"checkpoint": tiny_checkpoint(folder / "draft", "llama", seed=4, **SHAPE)} if drafter == "draft_model" else {}
+    )
+    bundle = build(
+        folder,
+        device,
+        model={"checkpoint": target, "dtype": "float32"},
+        drafter={"kind": drafter} | drafting,
+        widths=[1, 3],
+        capacities={"context": 64, "concurrency": 16},
+    )
+    requests = [(PROMPT, replace(POLICY, seed=seed if rule == "coupled" else None)) for seed in range(SAMPLES[device])]
+    with started(bundle) as engine:
+        answers = generate(engine, requests)
+    assert 0.05 < sum(answer.accepted for answer in answers) / sum(answer.offered for answer in answers) < 0.95
+    assert any(event.accepted == 2 for answer in answers for event in answer.events)
+
+    seen = Counter(tuple(answer.tokens) for answer in answers)
+    if not seen.keys() <= law.keys():
+        return 0.0
+    observed, expected = np.array([seen[text] for text in law]), np.array(list(law.values())) * len(answers)
+    rare = expected < 5
+    if rare.any():
+        observed, expected = (np.append(cells[~rare], cells[rare].sum()) for cells in (observed, expected))
+    assert len(expected) > 30
+    return stats.chisquare(observed, expected).pvalue
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("rule", ["rejection", "coupled"])
+@pytest.mark.parametrize("drafter", ["copy", "draft_model"])
+def test_output_has_the_targets_law(tmp_path, device, target, law, drafter, rule):
+    assert p_value(tmp_path, device, target, law, drafter, rule) > 1e-3
+
+
+def forget_the_residual(monkeypatch):
+    """After a rejection, draws from p again."""
+    monkeypatch.setattr(sampling, "_residual", lambda log_p, q: log_p)
+
+
+def favour_drafts(monkeypatch):
+    """Takes any draft that the target finds likely enough."""
+    exact = OPS["verify_drafts"]
+
+    def lenient(scores, laws, rows, count, sampled, **others):
+        exact.function(scores=scores, laws=laws, rows=rows, count=count, sampled=sampled, **others)
+        for index, row in enumerate(rows[: int(count)].tolist()):
+            if row[Row.DRAFT] >= 0 and sampling._log_probabilities(scores, laws, row)[row[Row.DRAFT]].exp() > 0.3:
+                sampled[index] = row[Row.DRAFT]
+
+    monkeypatch.setitem(OPS, "verify_drafts", replace(exact, function=lenient))
+
+
+def penalise_committed_tokens_only(monkeypatch):
+    exact = sampling._penalized
+    monkeypatch.setattr(
+        sampling, "_penalized", lambda score, counts, drafts, setting: exact(score, counts, drafts[:0], setting)
+    )
+
+
+@pytest.mark.parametrize(
+    ("fault", "drafter", "rule"),
+    [
+        (forget_the_residual, "copy", "rejection"),
+        (forget_the_residual, "draft_model", "rejection"),
+        (favour_drafts, "copy", "coupled"),
+        (penalise_committed_tokens_only, "draft_model", "coupled"),
+    ],
+)
+def test_a_wrong_verifier_is_caught(tmp_path, monkeypatch, target, law, fault, drafter, rule):
+    fault(monkeypatch)
+    assert p_value(tmp_path, "cpu", target, law, drafter, rule) < 1e-6
+
+
+def test_philox_gives_its_published_answers():
+    """From the known-answer file of Random123, by D. E. Shaw Research."""
+    ones = 0xFFFFFFFF
+    assert noise.philox((0, 0), torch.tensor([0]), (0, 0, 0)).tolist() == [0x6627E8D5]
+    assert noise.philox((ones, ones), torch.tensor([ones]), (ones, ones, ones)).tolist() == [0x408F276D]
+    pi = noise.philox((0xA4093822, 0x299F31D0), torch.tensor([0x243F6A88]), (0x85A308D3, 0x13198A2E, 0x03707344))
+    assert pi.tolist() == [0xD16CFE09]
+
+
+def test_noise_is_finite_at_both_ends():
+    assert noise.gumbel(torch.tensor([0, 2**32 - 1])).isfinite().all()

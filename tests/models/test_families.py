@@ -1,0 +1,54 @@
+"""Tiny random checkpoints of each family against transformers, through chunked prefill and speculative rounds."""
+
+import random
+
+import numpy as np
+import pytest
+
+from recipec.runtime.messages import Sampling
+from tests.checkpoints import tiny_checkpoint
+from tests.engines import DEVICES, build, emitted_logits, started
+from tests.models.reference import reference_model, teacher_forced
+
+LLAMA3_ROPE = {
+    "rope_type": "llama3",
+    "rope_theta": 500000.0,
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("llama", {"rope_parameters": LLAMA3_ROPE, "tie_word_embeddings": True}),
+        (
+            "llama",
+            {"attention_bias": True, "mlp_bias": True, "hidden_size": 72, "intermediate_size": 100, "head_dim": 24},
+        ),
+        ("mistral", {"num_key_value_heads": 1}),
+        ("qwen2", {}),
+        ("qwen3", {}),
+    ],
+)
+def test_logits_match_transformers(tmp_path, device, family, config):
+    checkpoint = tiny_checkpoint(tmp_path / "model", family, **config)
+    bundle = build(
+        tmp_path,
+        device,
+        model={"checkpoint": checkpoint, "dtype": "float32"},
+        widths=[1, 5],
+        capacities={"prefill": [64, 128]},
+    )
+    rng = random.Random(0)
+    sampling = Sampling(max_tokens=20, ignore_eos=True, logit_bias={10: 20, 11: 20})  # so that copies are accepted
+    prompts = [[rng.randrange(300) for _ in range(length)] for length in (1, 55, 64, 129, 300)]
+    with started(bundle) as engine:
+        answers, logits = emitted_logits(engine, bundle, [(prompt, sampling) for prompt in prompts])
+    assert sum(answer.accepted for answer in answers) > 10
+    model = reference_model(checkpoint)
+    for prompt, answer, ours in zip(prompts, answers, logits, strict=True):
+        np.testing.assert_allclose(ours, teacher_forced(model, prompt, answer.tokens), atol=2e-4, rtol=0)
