@@ -1,8 +1,10 @@
 """Everything that goes into or comes out of an engine."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
+
+from recipec.runtime.constraint import Constraint
 
 FinishReason = Literal["stop", "length"]
 
@@ -15,6 +17,8 @@ class Options:
     gpu_memory: float | None = None  # bytes, or a share of the card if at most 1; None: what is free
     draft_tokens: int | None = None  # use the compiled widths up to this + 1; 0: ordinary decoding; None: all
     adaptive: bool | None = None  # None: as the recipe says. False: the recipe's fixed width, else the widest
+    prefix_cache: bool = True
+    history_drafts: bool = False  # also copy drafts from what other requests have generated
     seed: int | None = None  # keys the requests that have no seed of their own; None: from the system
     poison: bool = False  # fill scratch with NaN between programs
 
@@ -37,6 +41,8 @@ class Sampling:
     choice: int = 0  # which of several answers under one seed
     ignore_eos: bool = False
     stop_token_ids: tuple[int, ...] = ()
+    logprobs: int | None = None  # alternatives to report beside each emitted token; None: no logprobs
+    prompt_logprobs: int | None = None  # the same for the prompt, which then cannot come from the prefix cache
 
 
 @dataclass(frozen=True)
@@ -44,13 +50,28 @@ class Submit:
     request: int  # chosen by the sender, and not used twice
     prompt: tuple[int, ...]
     sampling: Sampling
+    # Called once, off the launch loop; it may raise a RequestError. It must survive pickling.
+    constraint: Callable[[], Constraint] | None = None
+    # The sender may cut the output short, at a stop string. None of it is shared with other requests until the sender
+    # says how much it kept, so it must end the request with a Cancel even if the engine has finished it.
+    provisional: bool = False
 
 
 @dataclass(frozen=True)
 class Cancel:
-    """Ends a request, with no event in reply. An unknown or finished request is ignored."""
+    """Ends a request, with no event in reply. An unknown request is ignored."""
 
     request: int
+    kept: int = 0  # of a provisional request's output, the tokens that count as generated
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """At one position, from the target's own logits: before bias, penalties, temperature and masks."""
+
+    token: int
+    logprob: float
+    top: tuple[tuple[int, float], ...]  # (token, logprob), from the likeliest
 
 
 @dataclass(frozen=True)
@@ -64,11 +85,15 @@ class Emitted:
     accepted: int  # how many of `tokens` were drafts
     seconds: float  # that the device spent on the program
     finish_reason: FinishReason | None
+    draft_sources: tuple[str, ...] = ()  # one to a draft: "history", or the drafter's kind
+    logprobs: tuple[Logprobs, ...] = ()  # one to a token, if they were asked for
+    prompt_logprobs: tuple[Logprobs, ...] = ()  # on the first event: one to each prompt token after the first
+    cached_tokens: int = 0  # on the first event: prompt tokens that came from the prefix cache
 
 
 @dataclass(frozen=True)
 class Refused:
-    """A request was not admitted. These are the arguments of a RequestError."""
+    """A request was not admitted, or its constraint failed and so ended it. These are the arguments of a RequestError."""
 
     request: int
     message: str
@@ -78,6 +103,19 @@ class Refused:
 
 Command = Submit | Cancel
 Event = Emitted | Refused
+
+
+@dataclass(frozen=True)
+class Status:
+    """The engine as a whole. Counters and costs run from its start."""
+
+    running: int
+    waiting: int  # queued or preempted
+    pages: int
+    pages_in_use: int  # by requests; those that only the prefix cache holds are not counted
+    pages_cached: int
+    preemptions: int
+    costs: dict[str, tuple[int, float]]  # (launches, device seconds) by graph name, such as "speculative-b1-w4"
 
 
 @dataclass(frozen=True)

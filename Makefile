@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+# Without a GPU, a CPU build of torch saves several gigabytes. pip's own sources are tried before PyTorch's.
+CPU_TORCH := torch==2.13.0+cpu
+CPU_TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+
+.PHONY: demo test lint
+
+demo: .venv/installed
+	$(BIN)/recipec compile recipes/smollm2.yaml
+	$(BIN)/recipec run bundles/smollm2-135m - --temperature 0 --max-tokens 200 < docs/demo-prompt.txt
+
+# One thread to a test process: torch's threads spin while they wait, which starves the other processes.
+test: .venv/installed-dev
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L > /dev/null 2>&1; then \
+		$(BIN)/pip install --quiet $(CPU_TORCH) 2> /dev/null || \
+		$(BIN)/pip install --quiet $(CPU_TORCH) --index-url $(CPU_TORCH_INDEX); \
+	fi
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/installed-dev: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
