@@ -25,3 +25,4 @@ class Spec:
     context: int
     catalog: tuple[Entry, ...]
     targets: tuple[str, ...]
+    verifier: str = "generated"  # or "flashinfer"
