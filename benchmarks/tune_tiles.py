@@ -25,7 +25,7 @@ from recipec.compiler.network import Network
 from recipec.compiler.progress import Reporter
 from recipec.compiler.recipe import open_recipe
 from recipec.compiler.resolve import resolve
-from recipec.compiler.rows import pack_rows
+from recipec.compiler.rows import Lanes, Spans, pack_rows
 from recipec.runtime.devices import local_target
 from recipec.runtime.devices.cuda import CudaDevice
 from recipec.schema import records
@@ -71,7 +71,7 @@ class Layers:
         self.lanes = rows // self.width
         self.spans = self.storage.declare("spans", "state", "weights", "int32", (self.lanes, records.Span.SIZE))
         self.graph, network = Graph(self.storage, spec.dtype), Network(open_model(model))
-        packed = pack_rows(self.graph, self.spans, "inputs", self.width)
+        packed = pack_rows(self.graph, Spans(self.spans, (Lanes(self.lanes, self.width, prompt=rows > 128),)), "inputs")
         x = network.body(self.graph, packed)
         if rows <= 128:
             network.head(self.graph, packed, x)
@@ -110,7 +110,8 @@ class Layers:
                 del sources[self.target][source.name]
         device = self.open_device(sources, fill, plans)
 
-        def seconds() -> float:
+        def seconds(key: str, tile: ProductTile) -> float:
+            table[key] = tile
             program = programs.finish("layers", self.graph, {self.target: {}})
             if any(launch.kernel not in sources[self.target] for launch in program.launches[self.target]):
                 return float("inf")
@@ -123,12 +124,9 @@ class Layers:
             return statistics.median(times)
 
         for key, options in choices.items():
-            timed = {}
-            for table[key] in [before[key], *options]:
-                timed[table[key]] = seconds()
+            timed = {tile: seconds(key, tile) for tile in [before[key], *options]}
             finalists = sorted(timed, key=timed.__getitem__)[:4]
-            for table[key] in [*finalists, before[key]]:
-                timed[table[key]] = (timed[table[key]] + seconds()) / 2
+            timed |= {tile: (timed[tile] + seconds(key, tile)) / 2 for tile in [*finalists, before[key]]}
             best = min(finalists, key=timed.__getitem__)
             table[key] = best if timed[best] < timed[before[key]] * GAIN else before[key]
             print(key, *(f"{astuple(tile)} {timed[tile] * 1e6:.0f} us;" for tile in [before[key], *finalists[:3]]))

@@ -43,9 +43,9 @@ class Site:
         buffer = Buffer(f"{self.label}.{parameter}", "scratch", "scratch", dtype, tuple(shape))
         self.buffers[parameter] = self.workspace[parameter] = buffer
 
-    def page_stride(self, parameter: str) -> int:
-        """Elements from one page of a buffer to the next."""
-        return self.arenas["pages"] // ITEM_BYTES[self.buffers[parameter].dtype]
+    def stride(self, parameter: str) -> int:
+        """Elements from a buffer in one block of its arena to the same buffer in the next."""
+        return self.arenas[self.buffers[parameter].arena] // ITEM_BYTES[self.buffers[parameter].dtype]
 
     def launch(
         self,

@@ -1,6 +1,6 @@
 """The plain blocks that model files are written in. The fusion pass joins them afterwards."""
 
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 
 from recipec import ops
 from recipec.compiler.graph import Graph
@@ -70,9 +70,19 @@ class Blocks:
         self.graph.emit(
             ops.attention.rope_store, qkv=qkv, angles=angles, count=self.rows.count, eps=eps, **paged, **norms
         )
-        return self._apply(
-            ops.attention.attention, "mixed", queries.shape[1], lanes=self.rows.lanes, width=self.rows.width, **paged
-        )
+        out, first_lane = self._scratch("mixed", queries.shape[1]), 0
+        for lanes in self.rows.layout:
+            self.graph.emit(
+                ops.attention.attention,
+                lanes=self.rows.lanes,
+                count=self.rows.count,
+                out=out,
+                first_lane=first_lane,
+                **asdict(lanes),
+                **paged,
+            )
+            first_lane += lanes.batch
+        return out
 
     def _weight(self, name: str) -> Buffer:
         return self.graph[f"{self.scope}.{name}"]

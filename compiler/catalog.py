@@ -9,6 +9,8 @@ from recipec.schema.manifest import Entry
 from recipec.schema.records import MAX_WIDTH
 
 DEFAULT_MAX_WIDTH = {"none": 1, "copy": MAX_WIDTH, "draft_model": 6}
+_MIXED_CHUNK = 448  # rows; with the rounds beside it, four whole tiles of 128
+_SCORED_CHUNK = 256  # rows, each of which has float32 logits in scratch
 
 
 def batch_sizes(concurrency: int) -> tuple[int, ...]:
@@ -63,13 +65,25 @@ def build_catalog(recipe: Recipe, *, mtp_only: bool = False) -> tuple[Entry, ...
         raise RecipeError("--mtp-only leaves no graphs, since drafter.kind is none; drop the option or name a drafter")
     entries = [Entry("fill")] if "random" in (recipe.model.weights, recipe.drafter.weights) else []
     entries.append(Entry("init"))
+    batches = batch_sizes(recipe.capacities.concurrency)
     if not mtp_only:
-        entries += [Entry("prefill", 1, rows, False) for rows in recipe.capacities.prefill]
-        entries += [Entry("decode", batch, 1, False) for batch in batch_sizes(recipe.capacities.concurrency)]
+        entries += _prompt_graphs(recipe.capacities.prefill, batches[-1], speculation=False)
+        entries += [Entry("decode", batch, 1, False) for batch in batches]
     if drafts:
-        entries += [Entry("prefill", 1, rows, True) for rows in recipe.capacities.prefill]
+        entries += _prompt_graphs(recipe.capacities.prefill, batches[-1], speculation=True)
         entries += [Entry("speculative", shape.batch, shape.width, True) for shape in recipe.speculative_shapes or ()]
-    return tuple(entries)
+    return (*entries, Entry("snapshot"), Entry("restore"))
+
+
+def _prompt_graphs(buckets: tuple[int, ...], batch: int, speculation: bool) -> list[Entry]:
+    # Padding lanes cost next to nothing, so mixed graphs are made for the largest batch alone.
+    chunks = sorted({min(rows, _MIXED_CHUNK) for rows in buckets}) if batch > 1 else []
+    return [
+        *(Entry("prefill", 1, rows, speculation) for rows in buckets),
+        Entry("scored_prefill", 1, min(buckets[-1], _SCORED_CHUNK), speculation),
+        *(Entry("mixed", batch, rows, speculation) for rows in chunks),
+        Entry("resume", 1, 1, speculation),
+    ]
 
 
 def _widths(recipe: Recipe) -> tuple[int, ...]:

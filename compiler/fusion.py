@@ -60,7 +60,7 @@ class _Fusion:
         """See `ops.product.linear`. A norm that is not between two products keeps its own launch."""
         at, normed = self.open_product(norm.reads["x"]), norm.writes["out"]
         users = [self.ops[reader] for reader in self.readers[normed]]
-        if at is None or "gated" in self.ops[at].attributes:
+        if at is None or "gated" in self.ops[at].attributes or norm.reads["x"] in self.graph.seams:
             return
         if any(user.name != "linear" or user.reads["x"] != normed for user in users):
             return

@@ -32,6 +32,7 @@ class Graph:
     phase: Phase = "verify"  # of the ops that are emitted next
     ops: list[Op] = field(default_factory=list)
     buffers: dict[str, Buffer] = field(default_factory=dict)
+    seams: set[str] = field(default_factory=set)  # buffers that no fusion may reach across
 
     def __getitem__(self, name: str) -> Buffer:
         return self.buffers.get(name) or self.storage.buffers[name]
@@ -51,8 +52,12 @@ class Graph:
         """State that grows with the text; `shape` is that of one page."""
         return self.storage.declare(name, "state", "pages", self.dtype, shape)
 
+    def carried_state(self, name: str, shape: Sequence[int], dtype: DType) -> Buffer:
+        """A model's state of fixed size, which a snapshot saves; `shape` is that of one request."""
+        return self.storage.declare(name, "state", "carried", dtype, shape)
+
     def slot_state(self, name: str, shape: Sequence[int], dtype: DType) -> Buffer:
-        """State of a fixed size; `shape` is that of one request."""
+        """State that a request makes afresh even when its prompt is cached. It must be 32-bit."""
         return self.storage.declare(name, "state", "slots", dtype, shape)
 
     def emit(self, function: OpFunction, **arguments: Buffer | Attribute | None) -> None:

@@ -15,7 +15,9 @@ class Network:
 
     def body(self, graph: Graph, rows: Rows) -> Buffer:
         """Consumes the rows into the model's state, and returns what `head` needs of each."""
-        return dense.body(Blocks(graph, rows, self.model.role), self.model.config)
+        x = dense.body(Blocks(graph, rows, self.model.role), self.model.config)
+        graph.seams.add(x.name)  # some programs gather or save these rows first, and all must round alike
+        return x
 
     def head(self, graph: Graph, rows: Rows, x: Buffer, result: str | None = None) -> Buffer:
         return dense.head(Blocks(graph, rows, self.model.role), self.model.config, x, result)

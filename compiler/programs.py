@@ -47,7 +47,7 @@ def build_programs(spec: Spec, on_kernel: Callable[[int, int], None]) -> Built:
 def trace(spec: Spec) -> tuple[Storage, dict[Entry, Graph]]:
     """Every program as fused ops. State is declared on first use, so a block's size is known only after all."""
     storage = Storage()
-    round.declare_requests(storage, spec.vocabulary, spec.context, lanes=max(entry.batch for entry in spec.catalog))
+    round.declare_requests(storage, spec.vocabulary, spec.context, spec.catalog)
     networks, random_weights = {}, {}
     for model_spec in filter(None, (spec.target, spec.drafter)):
         model = open_model(model_spec)
@@ -62,14 +62,22 @@ def trace(spec: Spec) -> tuple[Storage, dict[Entry, Graph]]:
 
     graphs = {entry: Graph(storage, spec.dtype) for entry in spec.catalog}
     for entry, graph in graphs.items():
-        if entry.kind == "fill":
-            _fill(graph, random_weights)
-        elif entry.kind == "init":
-            round.init(graph)
-        elif entry.kind == "prefill":
-            round.prefill(graph, networks["target"], drafter if entry.speculation else None, entry.width)
-        else:
-            round.decode(graph, networks["target"], drafter if entry.speculation else None, entry.batch, entry.width)
+        target, upkeep = networks["target"], drafter if entry.speculation else None
+        match entry.kind:
+            case "fill":
+                _fill(graph, random_weights)
+            case "init":
+                round.init(graph)
+            case "prefill" | "scored_prefill" | "mixed":
+                round.prefill(graph, target, upkeep, entry)
+            case "decode" | "speculative":
+                round.decode(graph, target, upkeep, entry)
+            case "resume":
+                round.resume(graph, target, upkeep)
+            case "snapshot":
+                round.snapshot(graph)
+            case "restore":
+                round.restore(graph)
         fusion.drop_unused(graph)
         fusion.fuse(graph)
     return storage, graphs

@@ -1,17 +1,23 @@
 """Every kind of program, written once for all models and drafters."""
 
+from collections.abc import Sequence
+
 from recipec import ops
 from recipec.compiler import sampler
 from recipec.compiler.drafters.base import Drafter
 from recipec.compiler.graph import Graph, Storage
 from recipec.compiler.network import Network
-from recipec.compiler.rows import Rows, gather_rows, pack_rows
+from recipec.compiler.rows import Lanes, Rows, Spans, gather_rows, pack_rows
 from recipec.compiler.sampler import COUNTS, Distributions
 from recipec.schema import records
-from recipec.schema.buffers import Buffer, pages_for
+from recipec.schema.buffers import Arena, Buffer, pages_for
+from recipec.schema.manifest import Entry
+from recipec.schema.records import Order
+
+_LAST_VECTOR = "target.last_vector"  # what the head needs of a prompt's last row
 
 
-def declare_requests(storage: Storage, vocabulary: int, context: int, lanes: int) -> None:
+def declare_requests(storage: Storage, vocabulary: int, context: int, catalog: Sequence[Entry]) -> None:
     """What every request keeps in its slot, whatever the model, and the frames through which the host drives it."""
     storage.declare(records.REQUEST, "state", "slots", "int32", (records.Request.SIZE,))
     storage.declare(records.SETTINGS, "state", "slots", "float32", (records.Setting.SIZE,))
@@ -19,8 +25,13 @@ def declare_requests(storage: Storage, vocabulary: int, context: int, lanes: int
     storage.declare(records.TEXT, "state", "slots", "int32", (context,))
     storage.declare(records.LOGIT_BIAS, "state", "slots", "float32", (vocabulary,))
     storage.declare(COUNTS, "state", "slots", "int32", (vocabulary,))
-    storage.declare(records.ORDERS, "input", "frames", "int32", (lanes, records.Order.SIZE))
+    lanes, cells = max(entry.lanes for entry in catalog), max(entry.cells for entry in catalog)
+    scored = (max(entry.scored_rows for entry in catalog), 1 + records.MAX_LOGPROBS)
+    storage.declare(records.ORDERS, "input", "frames", "int32", (lanes, Order.SIZE))
+    storage.declare(records.MASKS, "input", "frames", "int32", (cells, -(-vocabulary // 32)))
     storage.declare(records.COMPLETIONS, "output", "frames", "int32", (lanes, records.Completion.SIZE))
+    storage.declare(records.LOGPROB_TOKENS, "output", "frames", "int32", scored)
+    storage.declare(records.LOGPROB_VALUES, "output", "frames", "float32", scored)
 
 
 def init(graph: Graph) -> None:
@@ -35,47 +46,84 @@ def init(graph: Graph) -> None:
     )
 
 
-def prefill(graph: Graph, target: Network, drafter: Drafter | None, chunk: int) -> None:
-    """Consumes one chunk of one prompt, and samples the first token if the prompt ends there."""
-    spans = _open_spans(graph, batch=1)
-    rows = pack_rows(graph, spans, "inputs", chunk)
-    if drafter:
-        drafter.read_prompt(graph, rows)
-    x = target.body(graph, rows)
-    last = pack_rows(graph, spans, "last", width=1)
-    logits = target.head(graph, last, gather_rows(graph, x, rows, last), records.LOGITS)
-    _accept_and_commit(graph, spans, last, logits, drafter, q=None)
+def snapshot(graph: Graph) -> None:
+    """This and `restore` copy all the state that has been declared, so they are traced last."""
+    _copy_state(graph, "carried", Order.SOURCE, Order.TARGET)
 
 
-def decode(graph: Graph, target: Network, drafter: Drafter | None, batch: int, width: int) -> None:
+def restore(graph: Graph) -> None:
+    _copy_state(graph, "carried", Order.SOURCE, Order.TARGET)
+    _copy_state(graph, "pages", Order.SOURCE_PAGE, Order.TARGET_PAGE)
+
+
+def decode(graph: Graph, target: Network, drafter: Drafter | None, entry: Entry) -> None:
     """One round. With no drafter, it is a step of ordinary decoding."""
-    graph.phase = "draft"
-    spans = _open_spans(graph, batch)
-    q = drafter.draft(graph, spans, width - 1) if drafter else None
+    spans = _open_spans(graph, Lanes(entry.batch, entry.width))
+    q = drafter.draft(graph, spans, entry.drafts) if drafter else None
+    if entry.drafts:
+        text, completions = graph[records.TEXT], graph[records.COMPLETIONS]
+        graph.emit(ops.drafting.show_drafts, spans=spans.table, text=text, completions=completions)
     graph.phase = "verify"
-    rows = pack_rows(graph, spans, "inputs", width)
+    rows = pack_rows(graph, spans, "inputs")
     logits = target.head(graph, rows, target.body(graph, rows), records.LOGITS)
     _accept_and_commit(graph, spans, rows, logits, drafter, q)
+    sampler.report_logprobs(graph, rows, logits)
 
 
-def _open_spans(graph: Graph, batch: int) -> Buffer:
-    spans = graph.scratch("spans", (batch, records.Span.SIZE), "int32")
-    graph.emit(ops.transaction.open_spans, orders=graph[records.ORDERS], request=graph[records.REQUEST], spans=spans)
-    return spans
+def prefill(graph: Graph, target: Network, drafter: Drafter | None, entry: Entry) -> None:
+    """Consumes a chunk of one prompt, and samples if the prompt ends there. A mixed graph has rounds beside it."""
+    rounds = [Lanes(entry.batch, 1)] if entry.kind == "mixed" else []
+    spans = _open_spans(graph, *rounds, Lanes(1, entry.width, prompt=True))
+    if drafter:
+        drafter.draft(graph, spans, drafts=0)
+    graph.phase = "verify"
+    rows = pack_rows(graph, spans, "inputs")
+    x = target.body(graph, rows)
+    last = pack_rows(graph, spans, "last")
+    last_x = gather_rows(graph, x, rows, last)
+    vector = graph.carried_state(_LAST_VECTOR, x.shape[1:], x.dtype)
+    graph.emit(ops.state.keep_rows, x=last_x, rows=last.table, count=last.count, state=vector)
+    if entry.kind == "scored_prefill":
+        scored, logits = rows, target.head(graph, rows, x)
+        _accept_and_commit(graph, spans, last, gather_rows(graph, logits, rows, last), drafter)
+    else:
+        scored, logits = last, target.head(graph, last, last_x, records.LOGITS)
+        _accept_and_commit(graph, spans, last, logits, drafter)
+    sampler.report_logprobs(graph, scored, logits)
+
+
+def resume(graph: Graph, target: Network, drafter: Drafter | None) -> None:
+    """Stands in for the prefill of a restored prompt's last token."""
+    spans = _open_spans(graph, Lanes(1, 1, prompt=True))
+    graph.phase = "verify"
+    last, vector = pack_rows(graph, spans, "last"), graph[_LAST_VECTOR]
+    x = graph.scratch("recalled", (1, *vector.shape), vector.dtype)
+    graph.emit(ops.state.recall_rows, state=vector, rows=last.table, count=last.count, out=x)
+    logits = target.head(graph, last, x, records.LOGITS)
+    _accept_and_commit(graph, spans, last, logits, drafter)
+    sampler.report_logprobs(graph, last, logits)
+
+
+def _open_spans(graph: Graph, *layout: Lanes) -> Spans:
+    graph.phase = "draft"
+    table = graph.scratch("spans", (sum(lanes.batch for lanes in layout), records.Span.SIZE), "int32")
+    graph.emit(ops.transaction.open_spans, orders=graph[records.ORDERS], request=graph[records.REQUEST], spans=table)
+    return Spans(table, layout)
 
 
 def _accept_and_commit(
-    graph: Graph, spans: Buffer, rows: Rows, logits: Buffer, drafter: Drafter | None, q: Distributions | None
+    graph: Graph, spans: Spans, rows: Rows, logits: Buffer, drafter: Drafter | None, q: Distributions | None = None
 ) -> None:
     graph.phase = "commit"
     p = Distributions.allocate(graph, "target", cells=rows.capacity)
-    sampler.filter_logits(graph, rows, logits, into=p)
+    sampler.filter_logits(graph, rows, logits, into=p, masks=graph[records.MASKS])
+    sampled = sampler.verify_drafts(graph, rows, p, q)
     graph.emit(
         ops.transaction.commit,
-        spans=spans,
+        spans=spans.table,
         rows=rows.table,
         lanes=rows.lanes,
-        sampled=sampler.verify_drafts(graph, rows, p, q),
+        sampled=sampled,
         request=graph[records.REQUEST],
         text=graph[records.TEXT],
         counts=graph[COUNTS],
@@ -83,3 +131,11 @@ def _accept_and_commit(
     )
     if drafter:
         drafter.absorb(graph, spans)
+
+
+def _copy_state(graph: Graph, arena: Arena, source: int, target: int) -> None:
+    graph.phase = "commit"
+    for state in graph.storage.buffers.values():
+        if state.arena == arena:
+            orders = graph[records.ORDERS]
+            graph.emit(ops.state.copy_block, orders=orders, state=state, source=int(source), target=int(target))

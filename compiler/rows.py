@@ -10,13 +10,34 @@ from recipec.schema.buffers import Buffer
 
 
 @dataclass(frozen=True)
+class Lanes:
+    """Neighbouring lanes of one kind."""
+
+    batch: int
+    width: int  # rows of one lane, at most
+    prompt: bool = False  # prefill chunks, which come after any other lanes
+
+
+@dataclass(frozen=True)
+class Spans:
+    """What a program's lanes work on, as `ops.transaction.open_spans` settles it."""
+
+    table: Buffer  # [lanes, Span.SIZE]
+    layout: tuple[Lanes, ...]
+
+    @property
+    def single_rows(self) -> tuple[Lanes, ...]:
+        return (Lanes(self.table.shape[0], 1),)
+
+
+@dataclass(frozen=True)
 class Rows:
     """Packed rows, as `ops.rows.pack_rows` lays them out."""
 
     table: Buffer  # [capacity, Row.SIZE]
-    lanes: Buffer  # [batch, Lane.SIZE]
+    lanes: Buffer  # [lanes, Lane.SIZE]
     count: Buffer  # [1]
-    width: int  # rows of one lane, at most
+    layout: tuple[Lanes, ...]
 
     @property
     def capacity(self) -> int:
@@ -24,18 +45,20 @@ class Rows:
 
 
 def pack_rows(
-    graph: Graph, spans: Buffer, select: Literal["inputs", "last", "unabsorbed", "draft"], width: int, step: int = 0
+    graph: Graph, spans: Spans, select: Literal["inputs", "last", "unabsorbed", "draft"], step: int = 0
 ) -> Rows:
-    batch = spans.shape[0]
+    layout = spans.layout if select == "inputs" else spans.single_rows
+    if select == "unabsorbed":  # in a round: the pending token, and before it an accepted draft that was never an input
+        layout = tuple(lanes if lanes.prompt else Lanes(lanes.batch, 2) for lanes in spans.layout)
     rows = Rows(
-        table=graph.scratch("rows", (batch * width, records.Row.SIZE), "int32"),
-        lanes=graph.scratch("lanes", (batch, records.Lane.SIZE), "int32"),
+        table=graph.scratch("rows", (sum(lanes.batch * lanes.width for lanes in layout), records.Row.SIZE), "int32"),
+        lanes=graph.scratch("lanes", (spans.table.shape[0], records.Lane.SIZE), "int32"),
         count=graph.scratch("count", (1,), "int32"),
-        width=width,
+        layout=layout,
     )
     graph.emit(
         ops.rows.pack_rows,
-        spans=spans,
+        spans=spans.table,
         text=graph[records.TEXT],
         rows=rows.table,
         lanes=rows.lanes,

@@ -28,10 +28,11 @@ class Distributions:
         )
 
 
-def filter_logits(graph: Graph, rows: Rows, logits: Buffer, into: Distributions) -> None:
+def filter_logits(graph: Graph, rows: Rows, logits: Buffer, into: Distributions, masks: Buffer | None = None) -> None:
     graph.emit(
         ops.sampling.filter_logits,
         logits=logits,
+        masks=masks,
         text=graph[records.TEXT],
         counts=graph[COUNTS],
         logit_bias=graph[records.LOGIT_BIAS],
@@ -53,6 +54,21 @@ def verify_drafts(graph: Graph, rows: Rows, p: Distributions, q: Distributions |
         **_operands(graph, rows, p),
     )
     return sampled
+
+
+def report_logprobs(graph: Graph, rows: Rows, logits: Buffer) -> None:
+    """Comes after the commit, which puts each row's following token into the text."""
+    graph.emit(
+        ops.logprobs.report_logprobs,
+        logits=logits,
+        rows=rows.table,
+        count=rows.count,
+        request=graph[records.REQUEST],
+        text=graph[records.TEXT],
+        tokens=graph[records.LOGPROB_TOKENS],
+        values=graph[records.LOGPROB_VALUES],
+        vocabulary=graph[COUNTS].shape[0],
+    )
 
 
 def _operands(graph: Graph, rows: Rows, distributions: Distributions) -> dict[str, Buffer]:

@@ -48,10 +48,26 @@ def rope_store(
 
 
 @op
-def attention(queries: In, cache: In, page_table: In, rows: In, lanes: In, count: In, out: Out, *, width: int) -> None:
-    """Each row attends to its request's positions up to its own. A lane has at most `width` rows."""
+def attention(
+    queries: In,
+    cache: In,
+    page_table: In,
+    rows: In,
+    lanes: In,
+    count: In,
+    out: Out,
+    *,
+    first_lane: int,
+    batch: int,
+    width: int,
+    prompt: bool,
+) -> None:
+    """Each row of `batch` lanes attends to its request's positions up to its own. A lane has at most `width` rows.
+
+    `prompt` says that they are prefill chunks, which changes the kernels and not the result.
+    """
     size = cache.shape[-1]
-    for slot, first, length, position in lanes.tolist():
+    for slot, first, length, position in lanes[first_lane : first_lane + batch].tolist():
         if not length:
             continue
         end = position + length

@@ -2,15 +2,15 @@
 
 import torch
 
-from recipec.ops.registry import In, InOut, Out, op
-from recipec.schema.records import Completion, Request, Span
+from recipec.ops.registry import In, InOut, MaybeIn, Out, op
+from recipec.schema.records import Completion, Order, Request, Span
 
 
 @op
 def find_match(spans: In, request: In, text: In, match: Out, completions: Out, *, shortest: int, longest: int) -> None:
     """Finds where the committed text's ending occurred before: the longest occurrence, then the most recent.
 
-    `match` gets the distance back to it, or 0 if there is none.
+    `match` gets the distance back to it and its length, or zeros if there is none.
     """
     for lane, span in enumerate(spans.tolist()):
         slot = span[Span.SLOT]
@@ -27,22 +27,53 @@ def find_match(spans: In, request: In, text: In, match: Out, completions: Out, *
             ends, length = longer, length + 1
         found = length >= shortest
         match[slot, 0] = pending - ends[-1] if found else 0
-        completions[lane, Completion.NEXT_MATCH] = length if found else 0
+        match[slot, 1] = completions[lane, Completion.NEXT_MATCH] = length if found else 0
 
 
 @op
 def copy_drafts(match: In, spans: InOut, text: InOut) -> None:
-    """Drafts what followed the match, repeating it if it runs into the present. With no match, the span shrinks."""
+    """Drafts what followed the match, repeating it if it runs into the present. With no match, the span shrinks.
+
+    A lane that has drafts from shared history keeps just those.
+    """
     for lane, span in enumerate(spans.tolist()):
         slot, start, inputs = span[Span.SLOT], span[Span.START], span[Span.INPUTS]
         if slot < 0:
             continue
-        if distance := int(match[slot, 0]):
+        if span[Span.FROM_HISTORY]:
+            spans[lane, Span.INPUTS] = 1 + span[Span.FROM_HISTORY]
+        elif distance := int(match[slot, 0]):
             text[slot, start + 1 : start + inputs] = text[
                 slot, start + 1 - distance + torch.arange(inputs - 1) % distance
             ]
         else:
             spans[lane, Span.INPUTS] = 1
+
+
+@op
+def history_drafts(orders: In, spans: InOut, text: InOut, match: MaybeIn = None) -> None:
+    """Drafts the continuation that the host found in shared history, unless the request's own `match` is as long.
+
+    The host may be a round behind. What has been emitted since must agree with the continuation, and is skipped.
+    """
+    for lane, (span, order) in enumerate(zip(spans.tolist(), orders.tolist(), strict=False)):
+        slot, start, position = span[Span.SLOT], span[Span.START], order[Order.HISTORY_POSITION]
+        offered, skipped = order[Order.HISTORY :][: order[Order.HISTORY_COUNT]], start + 1 - position
+        if slot < 0 or skipped >= len(offered) or text[slot, position : start + 1].tolist() != offered[:skipped]:
+            continue
+        if match is None or match[slot, 1] < order[Order.HISTORY_MATCH] + skipped:
+            drafts = offered[skipped:][: span[Span.INPUTS] - 1]
+            text[slot, start + 1 : start + 1 + len(drafts)] = torch.tensor(drafts)
+            spans[lane, Span.FROM_HISTORY] = len(drafts)
+
+
+@op
+def show_drafts(spans: In, text: In, completions: Out) -> None:
+    """Tells the host the drafts early, so that it can make a grammar's masks while the target runs."""
+    for record, span in zip(completions, spans.tolist(), strict=False):
+        drafts = text[span[Span.SLOT], span[Span.START] + 1 : span[Span.START] + span[Span.INPUTS]]
+        record[Completion.OFFERED] = len(drafts)
+        record[Completion.DRAFTS : Completion.DRAFTS + len(drafts)] = drafts
 
 
 @op
@@ -52,6 +83,5 @@ def settle_drafter(spans: In, request: InOut, completions: Out) -> None:
         slot, start, inputs = span[Span.SLOT], span[Span.START], span[Span.INPUTS]
         if slot < 0:
             continue
-        state = request[slot].tolist()
-        seen = start + (inputs if start < state[Request.PROMPT] else max(inputs - 1, 1))
-        request[slot, Request.DRAFTED] = completions[lane, Completion.DRAFTED] = min(seen, state[Request.CONSUMED])
+        drafted = min(start + max(inputs - 1, span[Span.KNOWN]), int(request[slot, Request.CONSUMED]))
+        request[slot, Request.DRAFTED] = completions[lane, Completion.DRAFTED] = drafted

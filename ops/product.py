@@ -55,4 +55,5 @@ def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     # With the weight on the left, BLAS streams it once; on the right it packs it first, at up to three times the cost.
     if weight.dtype == torch.float32:
         return (weight @ x.T).T
-    return torch.cat([part.float() @ x.T for part in weight.split(max(1, _WIDEN_ELEMENTS // x.shape[1]))]).T
+    parts = torch.split(weight, max(1, _WIDEN_ELEMENTS // x.shape[1]))
+    return torch.cat([part.float() @ x.T for part in parts]).T

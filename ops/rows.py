@@ -12,7 +12,7 @@ def pack_rows(spans: In, text: In, rows: Out, lanes: Out, count: Out, *, select:
 
     inputs      the whole span
     last        the span's last position, if a token is sampled after it
-    unabsorbed  from the end of the drafter's state through the pending token
+    unabsorbed  from the end of the drafter's state through the last input that is not a draft
     draft       the position from which draft number `step` is drawn, if the span has room for that draft
     """
     packed = 0
@@ -21,7 +21,7 @@ def pack_rows(spans: In, text: In, rows: Out, lanes: Out, count: Out, *, select:
         first, length = {
             "inputs": (start, inputs),
             "last": (start + inputs - 1, span[Span.SAMPLES]),
-            "unabsorbed": (span[Span.DRAFTED], start + 1 - span[Span.DRAFTED]),
+            "unabsorbed": (span[Span.DRAFTED], start + span[Span.KNOWN] - span[Span.DRAFTED]),
             "draft": (start + step, int(step < inputs - 1)),
         }[select]
         length = length if slot >= 0 else 0
@@ -38,6 +38,7 @@ def pack_rows(spans: In, text: In, rows: Out, lanes: Out, count: Out, *, select:
         table[:, Row.CELL] = depth * len(spans) + lane
         table[:-1, Row.DRAFT] = table[1:, Row.TOKEN]
         table[-1, Row.DRAFT] = -1
+        table[:, Row.CERTAIN] = depth < span[Span.FROM_HISTORY]
         packed += length
     count[0] = packed
 

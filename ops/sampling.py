@@ -35,6 +35,7 @@ def filter_logits(
     logit_bias: In,
     scores: Out,
     laws: Out,
+    masks: MaybeIn = None,
 ) -> None:
     """Applies each request's sampling policy, with penalties that count the drafts before the row as output."""
     vocabulary = counts.shape[1]
@@ -47,6 +48,9 @@ def filter_logits(
         score = _penalized(score, counts[slot], text[slot, position + 1 - row[Row.DEPTH] : position + 1], setting)
         if position + 1 - state[Request.PROMPT] < state[Request.MIN_TOKENS]:
             score[[token for token in state[Request.STOP_TOKENS :] if token >= 0]] = -math.inf
+        if masks is not None and state[Request.MASKED]:
+            allowed = (masks[row[Row.CELL], :, None] >> torch.arange(32)) & 1
+            score[allowed.flatten()[:vocabulary] == 0] = -math.inf
         if setting[Setting.TEMPERATURE] > 0:
             score /= setting[Setting.TEMPERATURE]
             cut = _cut(score, state[Request.TOP_K], setting[Setting.TOP_P], setting[Setting.MIN_P])
@@ -62,6 +66,8 @@ def filter_logits(
 def draw_drafts(scores: In, laws: In, rows: In, count: In, request: In, settings: In, text: Out) -> None:
     """Draws each row's draft. A coupled request draws it with the noise that the target will use at that position."""
     for row in rows[: int(count)].tolist():
+        if row[Row.CERTAIN]:
+            continue
         draws = _Draws.of(row, request, settings)
         stream = Stream.TARGET if draws.coupled else Stream.DRAFT
         text[row[Row.SLOT], row[Row.POSITION] + 1] = draws.token(_log_probabilities(scores, laws, row), stream)
@@ -81,7 +87,7 @@ def verify_drafts(
 ) -> None:
     """Gives the token that each row emits if every draft before it is accepted; it is the row's draft if that is too.
 
-    Without `draft_scores`, a draft was certain: q is a point mass on it.
+    Without `draft_scores`, every draft was certain: q is a point mass on it.
     """
     for index, row in enumerate(rows[: int(count)].tolist()):
         draws, draft = _Draws.of(row, request, settings), row[Row.DRAFT]
@@ -89,7 +95,7 @@ def verify_drafts(
         if draws.coupled or draft < 0:
             sampled[index] = draws.token(log_p, Stream.TARGET)
             continue
-        if draft_scores is not None and draft_laws is not None:
+        if draft_scores is not None and draft_laws is not None and not row[Row.CERTAIN]:
             q = _log_probabilities(draft_scores, draft_laws, row).exp()
         else:
             q = (torch.arange(len(log_p)) == draft).float()

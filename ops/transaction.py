@@ -17,7 +17,7 @@ def count_prompt(orders: In, request: In, text: In, counts: Out) -> None:
 @op
 def open_spans(orders: In, request: In, spans: Out) -> None:
     """Holds each order against its request, which may have moved on or ended since the host last heard of it."""
-    spans[:, : Span.SAMPLES + 1] = 0
+    spans[:, : Span.FROM_HISTORY + 1] = 0
     spans[:, Span.SLOT] = -1
     for span, order in zip(spans, orders.tolist(), strict=False):
         slot = order[Order.SLOT]
@@ -33,6 +33,7 @@ def open_spans(orders: In, request: In, spans: Out) -> None:
         span[Span.INPUTS] = inputs
         span[Span.DRAFTED] = state[Request.DRAFTED]
         span[Span.SAMPLES] = start + inputs >= prompt
+        span[Span.KNOWN] = inputs if start < prompt else 1
 
 
 @op
@@ -68,11 +69,13 @@ def commit(
         request[slot, Request.FINISH] = finish
         record[Completion.GENERATION] = state[Request.GENERATION]
         record[Completion.CONSUMED] = consumed
-        record[Completion.DRAFTED] = span[Span.DRAFTED]
+        record[Completion.DRAFTED] = consumed
         record[Completion.FINISH] = finish
         record[Completion.OFFERED] = max(len(drafts) - 1, 0)
         record[Completion.ACCEPTED] = accepted
         record[Completion.EMITTED] = len(emitted)
         record[Completion.NEXT_MATCH] = -1
+        record[Completion.FROM_HISTORY] = span[Span.FROM_HISTORY]
+        record[Completion.FIRST_ROW] = lane[Lane.FIRST_ROW]
         for column, ids in ((Completion.TOKENS, emitted), (Completion.DRAFTS, drafts)):
             record[column : column + MAX_WIDTH] = torch.tensor(ids + [-1] * (MAX_WIDTH - len(ids)))

@@ -6,7 +6,7 @@ from numbers import Integral, Real
 
 from recipec.runtime.messages import Sampling, Started
 from recipec.schema.errors import RequestError
-from recipec.schema.records import MAX_STOP_TOKENS
+from recipec.schema.records import MAX_LOGPROBS, MAX_STOP_TOKENS
 
 # Inclusive. Within these, every score stays finite in float32.
 _RANGES = {
@@ -17,8 +17,16 @@ _RANGES = {
     "presence_penalty": (-2, 2),
     "frequency_penalty": (-2, 2),
 }
-_LEAST = {"max_tokens": 1, "min_tokens": 0, "top_k": -1, "choice": 0, "seed": -math.inf}
-_OPTIONAL = ("max_tokens", "seed")
+_WHOLE_RANGES = {
+    "max_tokens": (1, math.inf),
+    "min_tokens": (0, math.inf),
+    "top_k": (-1, math.inf),
+    "choice": (0, math.inf),
+    "seed": (-math.inf, math.inf),
+    "logprobs": (0, MAX_LOGPROBS),
+    "prompt_logprobs": (0, MAX_LOGPROBS),
+}
+_OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
 _MAX_BIAS = 100
 
 
@@ -39,10 +47,12 @@ def check_request(prompt: Sequence[int], sampling: Sampling, started: Started) -
         _check_range(name, getattr(sampling, name), low, high)
     for bias in sampling.logit_bias.values():
         _check_range("logit_bias", bias, -_MAX_BIAS, _MAX_BIAS)
-    for name, least in _LEAST.items():
+    for name, (least, most) in _WHOLE_RANGES.items():
         value = getattr(sampling, name)
-        if not (value is None and name in _OPTIONAL) and not (isinstance(value, Integral) and value >= least):
-            bound = f" of at least {least}" if math.isfinite(least) else ""
+        if not (value is None and name in _OPTIONAL) and not (_is_whole(value) and least <= value <= most):
+            bound = (
+                f" from {least} to {most}" if most < math.inf else f" of at least {least}" if least > -math.inf else ""
+            )
             raise RequestError(f"{name} is {value!r}; it must be a whole number{bound}", name)
     if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
         raise RequestError(f"min_tokens is {sampling.min_tokens}, above max_tokens {sampling.max_tokens}", "min_tokens")
@@ -52,14 +62,27 @@ def check_request(prompt: Sequence[int], sampling: Sampling, started: Started) -
         raise RequestError(f"there are {stops} stop tokens, EOS included; the limit is {limit}", "stop_token_ids")
 
 
+def check_constrained(sampling: Sampling, started: Started) -> None:
+    """A grammar ends by allowing nothing but EOS, so it must be free to."""
+    if not started.eos_token_ids:
+        raise RequestError("structured output needs an EOS token, and this model names none", "structured_outputs")
+    for name in ("ignore_eos", "min_tokens"):
+        if getattr(sampling, name):
+            raise RequestError(f"{name} cannot be combined with structured output", name)
+
+
 def stop_tokens(sampling: Sampling, started: Started) -> list[int]:
     return sorted({*sampling.stop_token_ids, *(() if sampling.ignore_eos else started.eos_token_ids)})
 
 
 def _check_ids(param: str, ids: Iterable[int], vocabulary: int) -> None:
     for token in ids:
-        if not (isinstance(token, int | Integral) and 0 <= token < vocabulary):
+        if not (_is_whole(token) and 0 <= token < vocabulary):
             raise RequestError(f"{param} holds the token id {token!r}; ids run from 0 to {vocabulary - 1}", param)
+
+
+def _is_whole(value: object) -> bool:
+    return type(value) is int or isinstance(value, Integral)  # the first test is much the quicker
 
 
 def _check_range(param: str, value: float, low: float, high: float) -> None:

@@ -3,171 +3,256 @@
 import secrets
 import time
 from collections import deque
+from concurrent.futures import ThreadPoolExecutor
 
-from recipec.runtime.admission import check_request
+from recipec.runtime.admission import check_constrained, check_request
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.catalog import select_catalog
 from recipec.runtime.controller import Adaptive, Controller, FixedWidth, Outcome
 from recipec.runtime.devices import open_device
-from recipec.runtime.memory import plan_memory
-from recipec.runtime.messages import Cancel, Command, Emitted, Event, FinishReason, Options, Refused, Started, Submit
-from recipec.runtime.scheduler import Scheduler, Work
-from recipec.runtime.slots import Job, philox_key, slot_contents
-from recipec.schema import records
-from recipec.schema.buffers import FRAMES
+from recipec.runtime.frame import Frame, drafts_of, tokens_of
+from recipec.runtime.history import History
+from recipec.runtime.job import Job, philox_key
+from recipec.runtime.loader import load
+from recipec.runtime.messages import Command, Emitted, Event, FinishReason, Options, Refused, Status, Submit
+from recipec.runtime.pages import PagePool
+from recipec.runtime.prefix_cache import PrefixCache
+from recipec.runtime.scheduler import Scheduler, Task, Work
+from recipec.runtime.slots import Slots
 from recipec.schema.errors import DeviceError, RequestError
-from recipec.schema.manifest import Entry
-from recipec.schema.records import Completion, Finish, Order
+from recipec.schema.records import Completion, Finish
 
 _FINISH_REASONS: dict[int, FinishReason | None] = {Finish.RUNNING: None, Finish.STOP: "stop", Finish.LENGTH: "length"}
+_STALL_SECONDS = 0.001  # slept when every request waits for its grammar, or for pages that a Cancel will free
 
 
 class Engine:
     """Not thread-safe: one caller at a time sends commands and takes steps."""
 
     def __init__(self, bundle: Bundle, options: Options) -> None:
-        self._manifest, self._options = bundle.manifest, options
-        self._catalog = select_catalog(bundle.manifest, options)
-        self._buffers = {buffer.name: buffer for buffer in bundle.manifest.buffers}
-        self.device = open_device(bundle, options.device)
+        manifest, catalog = bundle.manifest, select_catalog(bundle.manifest, options)
+        self.device = device = open_device(bundle, options.device)
         try:
-            self.started, pages = self._load(bundle)
+            self.started, plan = load(bundle, catalog, device, options)
         except BaseException:
-            self.device.close()
+            device.close()
             raise
-        catalog = self._catalog
         self._controller: Controller = (
             FixedWidth(catalog.widths, catalog.fixed_width)
             if catalog.fixed_width
-            else Adaptive(catalog.widths, lag=self.device.depth - 1)
+            else Adaptive(catalog.widths, lag=device.depth - 1)
         )
-        self._scheduler = Scheduler(catalog, self._controller, self.started.concurrency, pages)
-        self._orders = [self.device.frame(self._buffers[records.ORDERS], frame) for frame in range(FRAMES)]
-        self._completions = [self.device.frame(self._buffers[records.COMPLETIONS], frame) for frame in range(FRAMES)]
-        self._in_flight: deque[tuple[int, Work]] = deque()  # with its frame
-        self._launched = 0
-        self._submitted = 0
+        concurrency = self.started.concurrency
+        self._pool = PagePool(plan.blocks["pages"])
+        cache = PrefixCache(self._pool, range(concurrency, plan.blocks["carried"])) if options.prefix_cache else None
+        slots = Slots(device, manifest, self.started)
+        self._scheduler = Scheduler(catalog, self._controller, slots, concurrency, self._pool, cache)
+        self._history = History() if options.history_drafts else None
+        self._frames = [Frame(device, manifest, index) for index in range(device.depth)]
+        self._grammar_builder = ThreadPoolExecutor(1)
+        self._drafter, self._poison = manifest.serving.drafter, options.poison
         self._seed = secrets.randbits(128) if options.seed is None else options.seed
-        self._refusals: list[Event] = []
+        self._submitted = 0
+        self._jobs: dict[int, Job] = {}
+        self._planned: deque[Work] = deque()
+        self._in_flight: deque[tuple[Frame, Work]] = deque()
+        self._events: list[Event] = []
+        self._costs: dict[str, tuple[int, float]] = {}
         self._closed = False
 
     @property
     def busy(self) -> bool:
-        return bool(self._scheduler.jobs or self._in_flight or self._refusals)
+        return bool(
+            self._scheduler.running or self._scheduler.waiting or self._planned or self._in_flight or self._events
+        )
 
     def send(self, command: Command) -> None:
-        if isinstance(command, Cancel):
-            if job := self._scheduler.jobs.get(command.request):
-                self._scheduler.remove(job)
-            return
-        try:
-            self._scheduler.add(self._job(command))
-        except RequestError as error:
-            self._refusals.append(Refused(command.request, str(error), error.param, error.code))
+        if isinstance(command, Submit):
+            try:
+                self._submit(command)
+            except RequestError as error:
+                self._events.append(_refusal(command.request, error))
+        elif job := self._jobs.get(command.request):
+            self._end(job, command.kept)
 
     def step(self) -> list[Event]:
         """Launches what it can, then waits for the oldest program in flight."""
         if self._closed:
             raise DeviceError("the engine has been closed")
-        while len(self._in_flight) < self.device.depth and (work := self._scheduler.next_work()):
-            self._launch(work)
-        events, self._refusals = self._refusals, []
+        while len(self._in_flight) < self.device.depth:
+            if not self._planned:
+                self._planned += self._scheduler.plan(idle=not self._in_flight)
+            if not self._planned:
+                break
+            self._launch(self._planned.popleft())
         if self._in_flight:
-            seconds = self.device.wait(self._in_flight[0][0])
-            events += self._complete(*self._in_flight.popleft(), seconds)
+            seconds = self.device.wait(self._in_flight[0][0].index)
+            self._complete(*self._in_flight.popleft(), seconds)
+        elif self.busy and not self._events:
+            time.sleep(_STALL_SECONDS)
+        events, self._events = self._events, []
         return events
+
+    def status(self) -> Status:
+        pool, scheduler = self._pool, self._scheduler
+        return Status(
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting),
+            pages=pool.size,
+            pages_in_use=pool.in_use,
+            pages_cached=pool.size - pool.in_use - pool.free,
+            preemptions=scheduler.preemptions,
+            costs=dict(self._costs),
+        )
 
     def close(self) -> None:
         self._closed = True
+        self._grammar_builder.shutdown(wait=False, cancel_futures=True)
         self.device.close()
 
-    def _load(self, bundle: Bundle) -> tuple[Started, int]:
-        manifest, device, catalog = self._manifest, self.device, self._catalog
-        plan = plan_memory(manifest, device.memory_budget(self._options.gpu_memory), device.name)
-        device.allocate(manifest.arenas, plan.blocks, manifest.buffers)
-        began = time.perf_counter()
-        device.load_weights(bundle.stored_weights())
-        if (fill := Entry("fill")) in manifest.catalog:
-            device.load(bundle.program(fill))
-            device.launch(fill.name, 0)
-            device.wait(0)
-        weight_seconds = time.perf_counter() - began
-        for entry in catalog.entries:
-            device.load(bundle.program(entry))
-        started = Started(
-            device=device.name,
-            context=plan.context,
-            vocabulary=manifest.serving.vocabulary,
-            eos_token_ids=manifest.serving.eos_token_ids,
-            concurrency=manifest.serving.concurrency,
-            widths=tuple(sorted(set().union(*catalog.widths.values()))) if catalog.speculative else (),
-            adaptive=catalog.fixed_width is None,
-            weight_seconds=weight_seconds,
-        )
-        return started, plan.blocks["pages"]
-
-    def _job(self, submit: Submit) -> Job:
-        sampling = submit.sampling
-        check_request(submit.prompt, sampling, self.started)
-        if submit.request in self._scheduler.jobs:
+    def _submit(self, submit: Submit) -> None:
+        if submit.request in self._jobs:
             raise ValueError(f"request {submit.request} is still open")
+        sampling, prompt = submit.sampling, submit.prompt
+        check_request(prompt, sampling, self.started)
+        if submit.constraint:
+            check_constrained(sampling, self.started)
         self._submitted += 1
         entropy = ("engine", self._seed, self._submitted) if sampling.seed is None else (sampling.seed, sampling.choice)
-        room = self.started.context - len(submit.prompt)
-        return Job(
-            submit.request, submit.prompt, sampling, min(sampling.max_tokens or room, room), philox_key(*entropy)
+        room = self.started.context - len(prompt)
+        job = self._jobs[submit.request] = Job(
+            id=submit.request,
+            text=list(prompt),
+            prompt=len(prompt),
+            sampling=sampling,
+            max_tokens=min(sampling.max_tokens or room, room),
+            key=philox_key(*entropy),
+            provisional=submit.provisional,
+            constraint=self._grammar_builder.submit(submit.constraint) if submit.constraint else None,
         )
+        self._scheduler.waiting.append(job)
+
+    def _finish(self, job: Job) -> None:
+        """No more tokens will come."""
+        if not job.finished:
+            job.finished = True
+            self._scheduler.stop(job)
+            self._controller.forget(job.id)
+
+    def _end(self, job: Job, output_kept: int = 0) -> None:
+        self._finish(job)
+        if job.constraint:
+            job.constraint.cancel()
+        kept = job.prompt + output_kept if job.provisional else len(job.text)
+        self._scheduler.release(job, publish=kept)
+        if self._history:
+            if job.provisional:
+                self._history.extend(job.id, job.text[job.prompt : kept])
+            self._history.end(job.id)
+        del self._jobs[job.id]
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        """Whatever a constraint raises ends its own request and no other."""
+        known = error if isinstance(error, RequestError) else RequestError(f"its grammar failed: {error!r}")
+        self._events.append(_refusal(job.id, known))
+        self._end(job)
 
     def _launch(self, work: Work) -> None:
-        frame = self._launched % FRAMES
-        self._launched += 1
-        if work.entry.kind == "init":
-            job = work.jobs[0]
-            for name, values in slot_contents(job, self.started).items():
-                self.device.write(
-                    "slots", job.slot * self._manifest.arenas["slots"] + self._buffers[name].offset, values
-                )
-        orders = self._orders[frame]
-        orders[len(work.jobs) :, Order.SLOT] = -1
-        orders[: len(work.jobs), : Order.INPUTS + 1] = [
-            (job.slot, job.generation, work.entry.width) for job in work.jobs
-        ]
-        if self._options.poison:
+        frame = self._frames[1 - self._in_flight[-1][0].index if self._in_flight else 0]
+        frame.order(work, self._history)
+        if self._poison:
             self.device.poison("scratch")
-        self.device.launch(work.entry.name, frame)
+        masked = [task for task in work.tasks if task.job.constraint and task.inputs and task.job.promised]
+        if masked and work.entry.drafts:
+            self.device.launch_in_phases(work.entry.name, lambda: self._write_masks(frame, work, masked))
+        else:
+            self._write_masks(frame, work, masked)
+            self.device.launch(work.entry.name, frame.index)
         self._in_flight.append((frame, work))
 
-    def _complete(self, frame: int, work: Work, seconds: float) -> list[Event]:
-        if work.entry.kind == "init":
-            return []
-        is_round = work.entry.kind != "prefill"
-        lanes = [
-            (job, record)
-            for job, record in zip(work.jobs, self._completions[frame][: len(work.jobs)].tolist(), strict=True)
-            if self._scheduler.jobs.get(job.id) is job and record[Completion.EMITTED]
-        ]
-        outcomes = [
-            Outcome(job.id, record[Completion.OFFERED], record[Completion.ACCEPTED], record[Completion.NEXT_MATCH])
-            for job, record in lanes
-        ]
-        if is_round:
-            self._controller.observe(work.entry.batch, work.entry.width, seconds, outcomes)
-        elif outcomes:
-            self._controller.admit(outcomes[0].request, outcomes[0].next_match)
-        events: list[Event] = []
-        for job, record in lanes:
-            job.promised += record[Completion.EMITTED] - 1
-            if record[Completion.FINISH]:
-                self._scheduler.remove(job)
-            events.append(
-                Emitted(
-                    request=job.id,
-                    tokens=tuple(record[Completion.TOKENS :][: record[Completion.EMITTED]]),
-                    width=work.entry.width if is_round else 0,
-                    drafts=tuple(record[Completion.DRAFTS :][: record[Completion.OFFERED]]),
-                    accepted=record[Completion.ACCEPTED],
-                    seconds=seconds,
-                    finish_reason=_FINISH_REASONS[record[Completion.FINISH]],
+    def _write_masks(self, frame: Frame, work: Work, tasks: list[Task]) -> None:
+        for task in tasks:
+            drafts = drafts_of(frame.completion(task.lane)) if work.entry.drafts else ()
+            masks = frame.masks(work, task.lane, 1 + len(drafts))
+            try:
+                if task.job.constraint and not task.job.finished:
+                    task.job.constraint.result().fill_masks(drafts, masks)
+            except Exception as error:
+                self._fail(task.job, error)
+            if task.job.finished:  # its lane still runs, and must have some token to sample
+                for mask in masks:
+                    mask.fill(-1)
+
+    def _complete(self, frame: Frame, work: Work, seconds: float) -> None:
+        launches, total = self._costs.get(work.entry.name, (0, 0.0))
+        self._costs[work.entry.name] = launches + 1, total + seconds
+        lanes = [(task, frame.completion(task.lane)) for task in work.tasks if task.inputs and not task.job.finished]
+        emissions = [(task, done, self._advance(frame, task, done, seconds)) for task, done in lanes]
+        outcomes = []
+        for task, done, event in emissions:
+            if event and task.in_prompt:
+                self._controller.admit(task.job.id, self._next_match(task.job, done))
+            elif event:
+                outcomes.append(
+                    Outcome(task.job.id, len(event.drafts), event.accepted, self._next_match(task.job, done))
                 )
-            )
-        return events
+        if work.entry.is_round:
+            self._controller.observe(work.entry.batch, work.entry.width, seconds, outcomes)
+        for task, _, event in emissions:
+            if event:
+                self._emit(task.job, event)
+
+    def _advance(self, frame: Frame, task: Task, done: list[int], seconds: float) -> Emitted | None:
+        """Brings a job up to date with its completion."""
+        job, sampling, tokens, drafts = task.job, task.job.sampling, tokens_of(done), drafts_of(done)
+        job.inputs_in_flight -= task.inputs
+        job.consumed, job.settled = done[Completion.CONSUMED], done[Completion.DRAFTED]
+        first_row = done[Completion.FIRST_ROW]
+        if task.in_prompt and sampling.prompt_logprobs is not None:
+            first_row = task.inputs - len(tokens)
+            job.prompt_logprobs += frame.logprobs(0, first_row, min(sampling.prompt_logprobs, self.started.vocabulary))
+        if not tokens:
+            return None
+        job.text += tokens
+        job.promised += len(tokens) - 1
+        logprobs = []
+        if sampling.logprobs is not None:
+            logprobs = frame.logprobs(first_row, len(tokens), min(sampling.logprobs, self.started.vocabulary))
+        from_history = done[Completion.FROM_HISTORY]
+        return Emitted(
+            request=job.id,
+            tokens=tokens,
+            width=0 if task.in_prompt else task.inputs,
+            drafts=drafts,
+            accepted=done[Completion.ACCEPTED],
+            seconds=seconds,
+            finish_reason=_FINISH_REASONS[done[Completion.FINISH]],
+            draft_sources=("history",) * from_history + (self._drafter,) * (len(drafts) - from_history),
+            logprobs=tuple(logprobs),
+            prompt_logprobs=tuple(job.prompt_logprobs) if task.in_prompt else (),
+            cached_tokens=job.cached if task.in_prompt else 0,
+        )
+
+    def _emit(self, job: Job, event: Emitted) -> None:
+        self._events.append(event)
+        if self._history and not job.provisional:
+            self._history.extend(job.id, event.tokens)
+        if event.finish_reason and job.provisional:
+            self._finish(job)  # it keeps its pages until its sender says how much of the output counts
+        elif event.finish_reason:
+            self._end(job)
+        elif job.constraint:
+            try:
+                job.constraint.result().advance(event.tokens)
+            except Exception as error:
+                self._fail(job, error)
+
+    def _next_match(self, job: Job, done: list[int]) -> int:
+        """For a copy drafter, the longer of the request's own match and that in shared history."""
+        own = done[Completion.NEXT_MATCH]
+        found = self._history.find(job.text) if self._history and own >= 0 else None
+        return max(own, found.match) if found else own
+
+
+def _refusal(request: int, error: RequestError) -> Refused:
+    return Refused(request, str(error), error.param, error.code)

@@ -1,87 +1,188 @@
-"""Decides what runs next. It owns the slots and the pages, and touches no device."""
+"""Decides what runs next, and who gets the slots and the pages."""
 
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from recipec.runtime.catalog import Catalog
 from recipec.runtime.controller import Controller
-from recipec.runtime.slots import Job
-from recipec.schema.buffers import pages_for
+from recipec.runtime.job import Job
+from recipec.runtime.pages import PagePool
+from recipec.runtime.prefix_cache import Hit, PrefixCache
+from recipec.runtime.slots import Slots
+from recipec.schema.buffers import PAGE_TOKENS, pages_for
 from recipec.schema.manifest import Entry
+from recipec.schema.records import Order
 
 _GENERATIONS = 2**31  # an int32 wraps here
 
 
 @dataclass(frozen=True)
+class Task:
+    """One lane's part of a program."""
+
+    job: Job
+    slot: int  # as planned: the job may be cancelled before the launch, and what is planned still runs
+    lane: int = 0
+    inputs: int = 0  # at most
+    in_prompt: bool = False
+
+
+@dataclass(frozen=True)
 class Work:
     entry: Entry
-    jobs: tuple[Job, ...]  # one to a lane
+    tasks: tuple[Task, ...]
+    blocks: dict[Order, int] = field(default_factory=dict)  # what a snapshot or a restore copies
 
 
 class Scheduler:
-    """First come, first served. A request reserves the pages for its whole budget, so it never waits once admitted.
+    """First come, first served. Pages are taken as the text grows; when they run out, the newest request gives way.
 
-    The device runs everything in order. So a slot and its pages can be given out again while a round that names
-    their last owner is still in flight: the new owner's writes come after that round.
+    The device runs everything in order. So a slot or a page can be given out again while a program that names its
+    last owner is in flight, and a prompt's pages can be shared as soon as their prefill is on its way.
     """
 
-    def __init__(self, catalog: Catalog, controller: Controller, slots: int, pages: int) -> None:
-        self._catalog, self._controller = catalog, controller
-        self._free_slots = list(reversed(range(slots)))
-        self._free_pages = list(reversed(range(pages)))
-        self._admitted = 0
-        self._waiting: deque[Job] = deque()
-        self._running: list[Job] = []
-        self._prefill_has_turn = True
-        self.jobs: dict[int, Job] = {}  # waiting or running, by request
+    def __init__(
+        self,
+        catalog: Catalog,
+        controller: Controller,
+        slots: Slots,
+        concurrency: int,
+        pool: PagePool,
+        cache: PrefixCache | None,
+    ) -> None:
+        self._catalog, self._controller, self._slots, self._pool, self._cache = catalog, controller, slots, pool, cache
+        self._free_slots = list(reversed(range(concurrency)))
+        self._generation = 0
+        self._scoring_has_turn = True
+        self.waiting: deque[Job] = deque()  # the preempted come first
+        self.running: list[Job] = []  # from the oldest
+        self.preemptions = 0
 
-    def add(self, job: Job) -> None:
-        self.jobs[job.id] = job
-        self._waiting.append(job)
+    def plan(self, idle: bool) -> list[Work]:
+        """The next programs, all of which must be launched before this is called again. `idle`: none is in flight."""
+        while not (prefilling := next((job for job in self.running if job.prefilled < job.prompt), None)):
+            admitted = self._admit()
+            if admitted is None:
+                break
+            if admitted:
+                return admitted
+        decoding = [job for job in self.running if 0 < job.promised < job.max_tokens]
+        if not decoding:
+            return self._prefill(prefilling, beside=[]) if prefilling else []
+        if not idle and any(job.constraint for job in decoding):
+            return []  # its masks depend on what is in flight
+        if prefilling and prefilling.sampling.prompt_logprobs is not None:  # has no mixed graph, so they take turns
+            self._scoring_has_turn = not self._scoring_has_turn
+            if self._scoring_has_turn:
+                return self._prefill(prefilling, beside=[])
+            prefilling = None
+        batch = self._catalog.batch_for(len(decoding))
+        width = 1 if prefilling else self._controller.choose(batch, [job.id for job in decoding])
+        if not all(self._reserve(job, width) for job in decoding):
+            return self._preempt() if idle else []
+        tasks = [self._task(job, lane, width) for lane, job in enumerate(decoding)]
+        return (
+            self._prefill(prefilling, tasks) if prefilling else [Work(self._catalog.rounds[batch][width], tuple(tasks))]
+        )
 
-    def remove(self, job: Job) -> None:
-        del self.jobs[job.id]
-        if job.slot < 0:
-            self._waiting.remove(job)
-            return
-        self._running.remove(job)
-        self._free_slots.append(job.slot)
-        self._free_pages += reversed(job.pages)
-        self._controller.forget(job.id)
+    def stop(self, job: Job) -> None:
+        """Takes the job out of the queue or its slot. It keeps its pages."""
+        if job.slot >= 0:
+            self.running.remove(job)
+            self._free_slots.append(job.slot)
+            job.slot = -1
+        elif job in self.waiting:
+            self.waiting.remove(job)
 
-    def next_work(self) -> Work | None:
-        """Prefill chunks and rounds take turns, so that a long prompt slows running streams but does not stop them."""
-        if admitted := self._admit():
-            return Work(Entry("init"), (admitted,))
-        prefilling = next((job for job in self._running if job.prefilled < len(job.prompt)), None)
-        decoding = tuple(job for job in self._running if 0 < job.promised < job.max_tokens)
-        if prefilling and (self._prefill_has_turn or not decoding):
-            self._prefill_has_turn = False
-            return self._prefill(prefilling)
-        self._prefill_has_turn = True
-        return self._round(decoding) if decoding else None
+    def release(self, job: Job, publish: int) -> None:
+        """Gives up the job's pages. The cache may keep those that hold only its first `publish` tokens."""
+        if self._cache and job.pages:
+            self._cache.publish(job.text[: min(publish, job.settled)], job.pages)
+        self._pool.release(reversed(job.pages))
+        job.pages = []
 
-    def _admit(self) -> Job | None:
-        if not self._waiting or not self._free_slots:
+    def _admit(self) -> list[Work] | None:
+        """The programs that start the first request in the queue, or None if it cannot start yet."""
+        job = next((job for job in self.waiting if not job.constraint or job.constraint.done()), None)
+        if not job or not self._free_slots:
             return None
-        job = self._waiting[0]
-        pages = pages_for(len(job.prompt) + job.max_tokens - 1)  # the last token is never consumed
-        if pages > len(self._free_pages):
+        looks = self._cache and not job.swapped and job.sampling.prompt_logprobs is None
+        hit = self._cache.find(job.text) if self._cache and looks else Hit([])
+        fresh = len(job.swapped["pages"]) if job.swapped else pages_for(job.prompt) - len(hit.pages)
+        revived = sum(not self._pool.is_used(page) for page in hit.pages)
+        # Unless it is alone, every request must be able to grow by a page, or this one would be preempted at once.
+        if not self._has_room(fresh + revived + (len(self.running) + 1 if self.running else 0)):
             return None
-        self._admitted += 1
-        job.slot, job.generation = self._free_slots.pop(), self._admitted % _GENERATIONS
-        job.pages = tuple(self._free_pages.pop() for _ in range(pages))
-        self._running.append(self._waiting.popleft())
-        return job
+        self._pool.use(hit.pages)
+        job.pages = hit.pages + self._take(fresh)
+        self._generation = (self._generation + 1) % _GENERATIONS
+        job.slot, job.generation = self._free_slots.pop(), self._generation
+        self.waiting.remove(job)
+        self.running.append(job)
+        if job.swapped:
+            self._slots.swap_in(job)
+            return []
+        job.cached = job.prompt if hit.snapshot else len(hit.pages) * PAGE_TOKENS
+        job.consumed = job.prefilled = min(job.cached, job.prompt - 1)
+        self._slots.open(job)
+        works = [Work(self._catalog.graph("init"), (Task(job, job.slot),))]
+        if hit.snapshot:  # taking pages may have evicted it, but nothing can overwrite it before it is restored
+            blocks = {
+                Order.SOURCE: hit.snapshot.block,
+                Order.TARGET: job.slot,
+                Order.SOURCE_PAGE: hit.snapshot.page,
+                Order.TARGET_PAGE: job.pages[-1],
+            }
+            works += [
+                Work(self._catalog.graph("restore"), (), blocks),
+                Work(self._catalog.graph("resume"), (self._task(job, 0, 1),)),
+            ]
+        return works
 
-    def _prefill(self, job: Job) -> Work:
-        entry = self._catalog.prefill_for(len(job.prompt) - job.prefilled)
-        job.prefilled = min(job.prefilled + entry.width, len(job.prompt))
-        job.promised = int(job.prefilled == len(job.prompt))
-        return Work(entry, (job,))
+    def _prefill(self, job: Job, beside: list[Task]) -> list[Work]:
+        scored = job.sampling.prompt_logprobs is not None
+        left = job.prompt - job.prefilled
+        entry = self._catalog.graph("mixed" if beside else "scored_prefill" if scored else "prefill", left)
+        works = [Work(entry, (*beside, self._task(job, entry.lanes - 1, min(left, entry.width))))]
+        if self._cache and job.prefilled == job.prompt:
+            block = self._cache.publish_prompt(job.text, job.pages)
+            if block is not None:
+                works.append(Work(self._catalog.graph("snapshot"), (), {Order.SOURCE: job.slot, Order.TARGET: block}))
+        return works
 
-    def _round(self, jobs: tuple[Job, ...]) -> Work:
-        batch = self._catalog.batch_for(len(jobs))
-        for job in jobs:
-            job.promised += 1
-        return Work(self._catalog.rounds[batch][self._controller.choose(batch, [job.id for job in jobs])], jobs)
+    def _task(self, job: Job, lane: int, inputs: int) -> Task:
+        in_prompt = job.prefilled < job.prompt
+        job.prefilled += inputs if in_prompt else 0
+        job.inputs_in_flight += inputs
+        job.promised += job.prefilled == job.prompt
+        return Task(job, job.slot, lane, inputs, in_prompt)
+
+    def _reserve(self, job: Job, width: int) -> bool:
+        """Gives the job the pages that a round could write, even if every round in flight accepts all its drafts."""
+        had = len(job.pages)
+        missing = pages_for(min(job.consumed + job.inputs_in_flight + width, job.last_position)) - had
+        if missing > 0 and self._has_room(missing):
+            job.pages += self._take(missing)
+            self._slots.map_pages(job, had)
+            return True
+        return missing <= 0
+
+    def _preempt(self) -> list[Work]:
+        """A request that is alone always fits, once the finished have given up their pages."""
+        if len(self.running) < 2:
+            return []
+        job = self.running[-1]
+        self._slots.swap_out(job)
+        self.stop(job)
+        self.release(job, publish=0)
+        self.waiting.appendleft(job)
+        self.preemptions += 1
+        return self.plan(idle=True)
+
+    def _has_room(self, pages: int) -> bool:
+        return self._pool.size - self._pool.in_use >= pages
+
+    def _take(self, pages: int) -> list[int]:
+        if self._cache:
+            self._cache.make_room(pages)
+        return self._pool.take(pages)

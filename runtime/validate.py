@@ -20,7 +20,7 @@ from recipec.schema.targets import SHARED_KIB
 
 _HOMES: dict[Kind, tuple[Arena, ...]] = {
     "weight": ("weights",),
-    "state": ("pages", "slots"),
+    "state": ("pages", "slots", "carried"),
     "input": ("frames",),
     "output": ("frames",),
     "scratch": (),
@@ -82,7 +82,9 @@ def _all_manifest_faults(manifest: Manifest) -> Iterator[str]:
 def _host_buffer_faults(manifest: Manifest) -> Iterator[str]:
     """The engine reads and writes these by name."""
     serving = manifest.serving
-    lanes = max((entry.batch for entry in manifest.catalog), default=1)
+    lanes = max((entry.lanes for entry in manifest.catalog), default=1)
+    cells = max((entry.cells for entry in manifest.catalog), default=1)
+    scored = (max((entry.scored_rows for entry in manifest.catalog), default=1), 1 + records.MAX_LOGPROBS)
     needed: list[tuple[str, Arena, DType, tuple[int, ...]]] = [
         (records.REQUEST, "slots", "int32", (records.Request.SIZE.value,)),
         (records.SETTINGS, "slots", "float32", (records.Setting.SIZE.value,)),
@@ -91,6 +93,9 @@ def _host_buffer_faults(manifest: Manifest) -> Iterator[str]:
         (records.LOGIT_BIAS, "slots", "float32", (serving.vocabulary,)),
         (records.ORDERS, "frames", "int32", (lanes, records.Order.SIZE.value)),
         (records.COMPLETIONS, "frames", "int32", (lanes, records.Completion.SIZE.value)),
+        (records.MASKS, "frames", "int32", (cells, -(-serving.vocabulary // 32))),
+        (records.LOGPROB_TOKENS, "frames", "int32", scored),
+        (records.LOGPROB_VALUES, "frames", "float32", scored),
     ]
     buffers = {buffer.name: buffer for buffer in manifest.buffers}
     for name, arena, dtype, shape in needed:
@@ -106,8 +111,7 @@ def _holds(buffer: Buffer, shape: tuple[int, ...]) -> bool:
 def _catalog_faults(manifest: Manifest) -> Iterator[str]:
     catalog, serving = manifest.catalog, manifest.serving
     kinds = {entry.kind for entry in catalog}
-    if "init" not in kinds:
-        yield "the catalog has no init graph"
+    yield from (f"the catalog has no {kind} graph" for kind in ("init", "snapshot", "restore") if kind not in kinds)
     unstored = _unstored_weights(manifest)
     if unstored and "fill" not in kinds:
         yield f"weight {min(unstored)} is in no shard, and the catalog has no fill graph"
@@ -119,8 +123,9 @@ def _catalog_faults(manifest: Manifest) -> Iterator[str]:
         yield "the catalog has no decode or speculative graph"
     for speculation in sorted(modes):
         usable = [entry for entry in catalog if entry.speculation in (None, speculation)]
-        if not any(entry.kind == "prefill" for entry in usable):
-            yield f"the catalog has no prefill graph for {'speculative' if speculation else 'ordinary'} decoding"
+        for kind in ("prefill", "scored_prefill", "resume"):
+            if not any(entry.kind == kind for entry in usable):
+                yield f"the catalog has no {kind} graph for {'speculative' if speculation else 'ordinary'} decoding"
         names = {entry.name for entry in usable}
         for power in range((serving.concurrency - 1).bit_length() + 1):
             needed = Entry("speculative" if speculation else "decode", batch=2**power).name

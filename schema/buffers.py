@@ -15,13 +15,14 @@ Arena = Literal[
     "weights",
     "pages",  # one block per page of PAGE_TOKENS tokens, holding every layer
     "slots",  # one block per running request
+    "carried",  # a model's state of fixed size: one block per slot, then one per snapshot
     "frames",  # one block per program in flight, in memory that both host and device address
     "results",  # outputs that stay on the device until the next program runs
     "scratch",  # shared by all programs, and meaningless between them
 ]
 
 # A kernel or op sees every block of these arenas, as a leading dimension whose stride is the block's size.
-INDEXED_ARENAS: frozenset[Arena] = frozenset({"pages", "slots"})
+INDEXED_ARENAS: frozenset[Arena] = frozenset({"pages", "slots", "carried"})
 
 ALIGNMENT = 256  # bytes
 PAGE_TOKENS = 64

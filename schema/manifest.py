@@ -16,7 +16,18 @@ TOKENIZER_FILE = "text/tokenizer.json"
 CHAT_TEMPLATE_FILE = "text/chat_template.jinja"
 SPECIAL_TOKENS_FILE = "text/special_tokens.json"  # the template's variables, such as {"bos_token": "<s>"}
 
-GraphKind = Literal["fill", "init", "prefill", "decode", "speculative"]
+GraphKind = Literal[
+    "fill",  # writes random weights
+    "init",  # readies a slot
+    "prefill",
+    "scored_prefill",  # also reports the logprobs of the prompt
+    "decode",
+    "speculative",
+    "mixed",  # rounds of width 1, and a prefill chunk in one more lane
+    "snapshot",  # saves a slot's carried state
+    "restore",  # gives a slot that state, and a copy of the page in which its text ends
+    "resume",  # samples the first token after a restored prompt
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -24,17 +35,43 @@ class Entry:
     """One graph of the catalog."""
 
     kind: GraphKind
-    batch: PositiveInt = 1  # lanes
+    batch: PositiveInt = 1  # requests
     width: PositiveInt = 1  # inputs of one lane, at most: a prefill chunk, or drafts + 1
     speculation: bool | None = None  # whether it keeps up the drafter's state; None: used in either mode
 
     @property
     def name(self) -> str:
-        if self.kind == "prefill":
-            return f"prefill-{self.width}" + ("-drafter" if self.speculation else "")
-        if self.kind == "speculative":
-            return f"speculative-b{self.batch}-w{self.width}"
-        return f"decode-b{self.batch}" if self.kind == "decode" else self.kind
+        shape = {
+            "prefill": f"-{self.width}",
+            "scored_prefill": f"-{self.width}",
+            "decode": f"-b{self.batch}",
+            "speculative": f"-b{self.batch}-w{self.width}",
+            "mixed": f"-b{self.batch}-{self.width}",
+        }
+        upkeep = "-drafter" if self.speculation and self.kind != "speculative" else ""
+        return self.kind + shape.get(self.kind, "") + upkeep
+
+    @property
+    def lanes(self) -> int:
+        return self.batch + (self.kind == "mixed")
+
+    @property
+    def is_round(self) -> bool:
+        return self.kind in ("decode", "speculative")
+
+    @property
+    def drafts(self) -> int:
+        """Of one lane, at most."""
+        return self.width - 1 if self.is_round else 0
+
+    @property
+    def cells(self) -> int:
+        """Rows that it samples from, at most."""
+        return self.lanes * (1 + self.drafts)
+
+    @property
+    def scored_rows(self) -> int:
+        return self.width if self.kind == "scored_prefill" else self.cells
 
     @property
     def file(self) -> str:

@@ -4,6 +4,8 @@ from enum import IntEnum
 
 MAX_WIDTH = 8  # drafts + 1
 MAX_STOP_TOKENS = 16
+MAX_LOGPROBS = 20  # alternatives at one position
+HISTORY_TOKENS = 2 * MAX_WIDTH - 1  # enough for a full draft after a full round that the host has not yet seen
 
 # Buffers in a slot or a frame that the host reads or writes.
 REQUEST = "request"  # int32[Request.SIZE]
@@ -13,6 +15,9 @@ PAGE_TABLE = "page_table"  # int32[pages in a full context]
 LOGIT_BIAS = "logit_bias"  # float32[vocabulary], read only where Request.BIASED is set
 ORDERS = "orders"  # int32[lanes, Order.SIZE]
 COMPLETIONS = "completions"  # int32[lanes, Completion.SIZE]
+MASKS = "masks"  # int32[cells, vocabulary / 32]: a bit for each allowed token, read only where Request.MASKED is set
+LOGPROB_TOKENS = "logprob_tokens"  # int32[rows, 1 + MAX_LOGPROBS]: the token that follows a row, then the likeliest
+LOGPROB_VALUES = "logprob_values"  # float32, of the same shape
 LOGITS = "logits"  # float32[rows, head rows]: the target's, in the results arena
 
 
@@ -37,6 +42,8 @@ class Request(IntEnum):
     COUPLED = 9  # 1: accept by shared noise; 0: by rejection sampling
     TOP_K = 10  # 0: off
     BIASED = 11
+    MASKED = 12
+    LOGPROBS = 13  # entries to report for each row: 0, or 1 + the alternatives
     STOP_TOKENS = 16  # MAX_STOP_TOKENS ids, padded with -1
     SIZE = 32
 
@@ -57,7 +64,15 @@ class Order(IntEnum):
     SLOT = 0  # -1: padding
     GENERATION = 1
     INPUTS = 2  # at most this many: a prefill chunk, or the pending token and its drafts
-    SIZE = 4
+    SOURCE = 4  # snapshot and restore copy this block of carried state
+    TARGET = 5  # to this one
+    SOURCE_PAGE = 6  # restore also copies this page, unless it is -1
+    TARGET_PAGE = 7
+    HISTORY_COUNT = 8  # tokens of a continuation from shared history; 0: none
+    HISTORY_POSITION = 9  # in the text, of its first token
+    HISTORY_MATCH = 10  # length of the match that it continues
+    HISTORY = 16  # up to HISTORY_TOKENS ids
+    SIZE = 32
 
 
 class Completion(IntEnum):
@@ -66,12 +81,14 @@ class Completion(IntEnum):
     SLOT = 0  # -1: nothing, because the lane was padding or its request had ended
     GENERATION = 1
     CONSUMED = 2
-    DRAFTED = 3
+    DRAFTED = 3  # equal to CONSUMED unless a drafter's state lags behind
     FINISH = 4
-    OFFERED = 5  # drafts verified
+    OFFERED = 5  # drafts verified; written with DRAFTS at the end of the draft phase, for a grammar's sake
     ACCEPTED = 6  # drafts emitted
     EMITTED = 7
     NEXT_MATCH = 8  # length of the match that the next copy would continue; 0: no match; -1: not a copy drafter
+    FROM_HISTORY = 9  # leading drafts that came from shared history
+    FIRST_ROW = 10  # of its logprobs
     TOKENS = 16  # MAX_WIDTH emitted ids, padded with -1
     DRAFTS = 24  # MAX_WIDTH offered ids, padded with -1
     SIZE = 32
@@ -85,6 +102,8 @@ class Span(IntEnum):
     INPUTS = 2  # 0 when idle
     DRAFTED = 3
     SAMPLES = 4  # 1 if a token follows the last input; 0 in the middle of a prompt
+    KNOWN = 5  # leading inputs that are not drafts: a whole prefill chunk, or the pending token
+    FROM_HISTORY = 6  # leading drafts that came from shared history
     SIZE = 8
 
 
@@ -98,6 +117,7 @@ class Row(IntEnum):
     DEPTH = 4  # drafts up to and including this row's token
     CELL = 5  # DEPTH * lanes + LANE: where the sampler keeps this row's distribution
     DRAFT = 6  # the draft that this row verifies, or -1
+    CERTAIN = 7  # 1 if that draft came from shared history, so that its q is a point mass whatever the drafter
     SIZE = 8
 
 

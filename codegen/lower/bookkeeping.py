@@ -12,15 +12,21 @@ def count_prompt(site: Site) -> None:
     site.launch("count_prompt", [1], warps=16, vocabulary=site["counts"][0], block=4096)
 
 
-@lowers(transaction.open_spans, transaction.commit, drafting.copy_drafts, drafting.settle_drafter)
+@lowers(transaction.open_spans, transaction.commit, drafting.copy_drafts, drafting.show_drafts, drafting.settle_drafter)
 def one_warp_to_a_lane(site: Site) -> None:
     # One warp moves in step, so these kernels may store to what they have loaded with no barrier between.
     site.launch(site.op.name, [site["spans"][0]], warps=1)
 
 
+@lowers(drafting.history_drafts)
+def history_drafts(site: Site) -> None:
+    site.launch("history_drafts", [site["spans"][0]], warps=1, early=["orders"])
+
+
 @lowers(drafting.find_match)
 def find_match(site: Site) -> None:
-    site.launch("find_match", [site["spans"][0]], warps=16, block=2048, **site.op.attributes)  # type: ignore[arg-type]
+    shortest, longest = site.op.attributes["shortest"], site.op.attributes["longest"]
+    site.launch("find_match", [site["spans"][0]], warps=16, block=2048, shortest=shortest, longest=longest)
 
 
 @lowers(rows.pack_rows)
@@ -28,7 +34,7 @@ def pack_rows(site: Site) -> None:
     batch = site["spans"][0]
     site.launch(
         "pack_rows",
-        [batch, blocks(site["rows"][0] // batch, _PACK_BLOCK)],
+        [batch, blocks(site["rows"][0], _PACK_BLOCK)],
         warps=1,
         scalars={"step": int(site.op.attributes["step"])},
         select=site.op.attributes["select"],

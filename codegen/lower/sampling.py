@@ -1,7 +1,7 @@
 """Lowers the sampler. Each op is one launch over chunks of the vocabulary, then one block to a row."""
 
-from recipec.codegen.site import Site, lowers
-from recipec.ops import noise, sampling
+from recipec.codegen.site import Site, blocks, lowers
+from recipec.ops import logprobs, noise, sampling
 from recipec.ops.sampling import SCORE_CHUNK
 
 _GROUP = 32  # tokens that share one peak
@@ -22,6 +22,7 @@ def filter_logits(site: Site) -> None:
         vocabulary=site["counts"][0],
         logit_columns=logit_columns,
         columns=columns,
+        mask_words=site["masks"][1] if "masks" in site.buffers else None,
         chunk=SCORE_CHUNK,
         group=_GROUP,
         lowest=sampling.LOWEST,
@@ -57,3 +58,23 @@ def draw(site: Site) -> None:
             below_one=noise.BELOW_ONE,
             residual_floor=sampling.RESIDUAL_FLOOR,
         )
+
+
+@lowers(logprobs.report_logprobs)
+def report_logprobs(site: Site) -> None:
+    """One launch, since in most rounds it has nothing to do."""
+    (capacity, logit_columns), vocabulary = site["logits"], int(site.op.attributes["vocabulary"])
+    groups = blocks(vocabulary, _GROUP)
+    site.reserve("peaks", (capacity, groups), "float32")
+    site.reserve("masses", (capacity, groups), "float32")
+    site.launch(
+        "report_logprobs",
+        [capacity],
+        warps=8,
+        early=["count", "rows"],  # and a field of the request that only the host writes
+        vocabulary=vocabulary,
+        logit_columns=logit_columns,
+        groups=groups,
+        group=_GROUP,
+        sweep=256,
+    )

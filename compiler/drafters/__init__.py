@@ -1,1 +1,1 @@
-"""Drafters. Each is one file with the three hooks of `Drafter`, which the round calls."""
+"""Drafters. Each is one file with the two hooks of `base.Drafter`, which the round calls."""

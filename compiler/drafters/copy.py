@@ -1,8 +1,9 @@
 """Drafts by copying what followed the last occurrence of the text's ending, in the request's own prompt and output."""
 
 from recipec import ops
+from recipec.compiler.drafters.base import draft_from_history
 from recipec.compiler.graph import Graph
-from recipec.compiler.rows import Rows
+from recipec.compiler.rows import Spans
 from recipec.schema import records
 from recipec.schema.buffers import Buffer
 
@@ -11,18 +12,16 @@ LONGEST_MATCH = 16  # past this, the more recent of two matches wins
 
 
 class CopyDrafter:
-    def read_prompt(self, graph: Graph, rows: Rows) -> None:
-        """The slot's text is all the state there is."""
-
-    def draft(self, graph: Graph, spans: Buffer, drafts: int) -> None:
+    def draft(self, graph: Graph, spans: Spans, drafts: int) -> None:
         if drafts:
-            graph.emit(ops.drafting.copy_drafts, match=_match(graph), spans=spans, text=graph[records.TEXT])
+            draft_from_history(graph, spans, own_match=_match(graph))
+            graph.emit(ops.drafting.copy_drafts, match=_match(graph), spans=spans.table, text=graph[records.TEXT])
 
-    def absorb(self, graph: Graph, spans: Buffer) -> None:
+    def absorb(self, graph: Graph, spans: Spans) -> None:
         # Searching now, not when drafting, lets the completion tell the controller what the next round will find.
         graph.emit(
             ops.drafting.find_match,
-            spans=spans,
+            spans=spans.table,
             request=graph[records.REQUEST],
             text=graph[records.TEXT],
             match=_match(graph),
@@ -33,4 +32,4 @@ class CopyDrafter:
 
 
 def _match(graph: Graph) -> Buffer:
-    return graph.slot_state("drafter.match", (1,), "int32")
+    return graph.slot_state("drafter.match", (2,), "int32")  # distance, length

@@ -1,6 +1,6 @@
 """What the engine asks of a device."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
@@ -17,7 +17,7 @@ class Device(Protocol):
     """Writes, launches and reads take effect in the order in which they were called."""
 
     name: str
-    depth: int  # how many programs it pays to keep in flight
+    depth: int  # how many programs it pays to keep in flight; it has that many frames
 
     def memory_budget(self, limit: float | None) -> int:
         """Bytes that the arenas may take. `limit` is `Options.gpu_memory`."""
@@ -28,8 +28,8 @@ class Device(Protocol):
     def load_weights(self, stored: Mapping[str, StoredTensor]) -> None:
         """Comes before `load`."""
 
-    def load(self, program: Program) -> None:
-        """Does all the work that `launch` would otherwise repeat."""
+    def load(self, program: Program, in_phases: bool = False) -> None:
+        """Does all the work that `launch`, and if asked `launch_in_phases`, would otherwise repeat."""
 
     def memory(self, arena: Arena, offset: int, size: int) -> NDArray[np.uint8]:
         """A copy of some of an arena's bytes, once all that was launched has run."""
@@ -37,7 +37,7 @@ class Device(Protocol):
     def write(self, arena: Arena, offset: int, values: NDArray[Any]) -> None:
         """`values` may be changed as soon as this returns."""
 
-    def frame(self, buffer: Buffer, frame: int) -> NDArray[np.int32]:
+    def frame(self, buffer: Buffer, frame: int) -> NDArray[Any]:
         """A view, which belongs to the device from `launch` until `wait` returns."""
 
     def poison(self, arena: Arena) -> None:
@@ -45,6 +45,9 @@ class Device(Protocol):
 
     def launch(self, program: str, frame: int) -> None:
         """May return before the program has run."""
+
+    def launch_in_phases(self, program: str, before_commit: Callable[[], None]) -> None:
+        """Launches on frame 0. Calls back once the draft phase has run, and launches the commit phase after that."""
 
     def wait(self, frame: int) -> float:
         """Returns the seconds that the frame's program took."""

@@ -22,9 +22,10 @@ class Capturer:
         """Returns an executable graph, which lives until `close`."""
         # Every argument gets 8 bytes. The driver reads as many of them as the parameter has, from the low end.
         words: list[int] = []
-        calls = []
+        calls: list[tuple[Any, Any, int]] = []
         for launch in launches:
-            calls.append((self._config(launch), self._function(launch.kernel), len(words)))
+            config = self._config(launch.kernel, launch.grid, launch.dependent and bool(calls))
+            calls.append((config, self._function(launch.kernel), len(words)))
             words += [addresses[argument] if isinstance(argument, str) else argument for argument in launch.arguments]
             words += [0] * self._kernels[launch.kernel].hidden_parameters
         values = np.array(words, np.int64)
@@ -60,15 +61,15 @@ class Capturer:
             self._functions[name] = function
         return self._functions[name]
 
-    def _config(self, launch: Launch) -> Any:
-        key = (launch.kernel, launch.grid, launch.dependent)
+    def _config(self, name: str, grid: tuple[int, int, int], dependent: bool) -> Any:
+        key = (name, grid, dependent)
         if key not in self._configs:
-            kernel = self._kernels[launch.kernel]
+            kernel = self._kernels[name]
             config = self._configs[key] = cu.CUlaunchConfig()
-            config.gridDimX, config.gridDimY, config.gridDimZ = launch.grid
+            config.gridDimX, config.gridDimY, config.gridDimZ = grid
             config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
             config.sharedMemBytes, config.hStream = kernel.shared_bytes, self._stream
-            if launch.dependent:  # capture turns this into a programmatic edge
+            if dependent:  # capture turns this into a programmatic edge
                 overlap = cu.CUlaunchAttribute()
                 overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
                 overlap.value.programmaticStreamSerializationAllowed = 1

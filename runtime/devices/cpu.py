@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from recipec.ops import OPS
 from recipec.runtime.devices.base import POISON
-from recipec.schema.buffers import FRAMES, INDEXED_ARENAS, Arena, Buffer
+from recipec.schema.buffers import INDEXED_ARENAS, Arena, Buffer
 from recipec.schema.errors import BundleError
 from recipec.schema.program import Op, Program
 from recipec.schema.shards import StoredTensor
@@ -26,14 +26,15 @@ Step = Callable[[], None]
 
 class CpuDevice:
     name = "CPU"
-    depth = 1
+    depth = 1  # so it has one frame
 
     def __init__(self) -> None:
         self._blocks: dict[Arena, torch.Tensor] = {}  # uint8 [block, byte]
         self._buffers: dict[str, Buffer] = {}
         self._mapped: dict[str, torch.Tensor] = {}
-        self._programs: dict[tuple[str, int], list[Step]] = {}
-        self._seconds = [0.0] * FRAMES
+        self._programs: dict[str, list[Step]] = {}
+        self._commits: dict[str, int] = {}  # the step at which each program's commit phase starts
+        self._seconds = 0.0
 
     def memory_budget(self, limit: float | None) -> int:
         return int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * _MEMORY_SHARE)
@@ -48,23 +49,21 @@ class CpuDevice:
         for name, tensor in stored.items():
             self._mapped[name] = _typed(files[tensor.path][tensor.start :], self._buffers[name])
 
-    def load(self, program: Program) -> None:
+    def load(self, program: Program, in_phases: bool = False) -> None:
         buffers = self._buffers | {buffer.name: buffer for buffer in program.buffers}
         view = functools.cache(self.view)
-        for frame in range(FRAMES):
-            self._programs[program.name, frame] = [
-                _bind(op, {name: view(buffers[buffer], frame) for name, buffer in (op.reads | op.writes).items()})
-                for op in program.ops
-            ]
+        self._commits[program.name] = sum(op.phase != "commit" for op in program.ops)
+        self._programs[program.name] = [
+            _bind(op, {name: view(buffers[buffer]) for name, buffer in (op.reads | op.writes).items()})
+            for op in program.ops
+        ]
 
-    def view(self, buffer: Buffer, frame: int = 0) -> torch.Tensor:
+    def view(self, buffer: Buffer) -> torch.Tensor:
         """A buffer as its ops see it."""
         if buffer.name in self._mapped:
             return self._mapped[buffer.name]
         blocks = self._blocks[buffer.arena][:, buffer.offset :]
-        if buffer.arena in INDEXED_ARENAS:
-            return _typed(blocks, buffer)
-        return _typed(blocks[frame if buffer.arena == "frames" else 0], buffer)
+        return _typed(blocks if buffer.arena in INDEXED_ARENAS else blocks[0], buffer)
 
     def memory(self, arena: Arena, offset: int, size: int) -> NDArray[np.uint8]:
         return self._bytes(arena)[offset : offset + size].copy()
@@ -72,25 +71,32 @@ class CpuDevice:
     def write(self, arena: Arena, offset: int, values: NDArray[Any]) -> None:
         self._bytes(arena)[offset : offset + values.nbytes] = values.reshape(-1).view(np.uint8)
 
-    def frame(self, buffer: Buffer, frame: int) -> NDArray[np.int32]:
-        return self.view(buffer, frame).numpy()
+    def frame(self, buffer: Buffer, frame: int) -> NDArray[Any]:
+        return self.view(buffer).numpy()
 
     def poison(self, arena: Arena) -> None:
         self._blocks[arena].fill_(POISON)
 
     def launch(self, program: str, frame: int) -> None:
-        began = time.perf_counter()
-        with torch.inference_mode():
-            for step in self._programs[program, frame]:
-                step()
-        self._seconds[frame] = time.perf_counter() - began
+        self._run(self._programs[program])
+
+    def launch_in_phases(self, program: str, before_commit: Callable[[], None]) -> None:
+        steps, commit = self._programs[program], self._commits[program]
+        self._run([*steps[:commit], before_commit, *steps[commit:]])
 
     def wait(self, frame: int) -> float:
-        return self._seconds[frame]
+        return self._seconds
 
     def close(self) -> None:
         for held in (self._programs, self._mapped, self._blocks):
             held.clear()
+
+    def _run(self, steps: Sequence[Step]) -> None:
+        began = time.perf_counter()
+        with torch.inference_mode():
+            for step in steps:
+                step()
+        self._seconds = time.perf_counter() - began
 
     def _bytes(self, arena: Arena) -> NDArray[np.uint8]:
         return self._blocks[arena].view(-1).numpy()

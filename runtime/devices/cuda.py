@@ -1,5 +1,6 @@
 """Replays programs as CUDA graphs, with the driver alone: no torch and no Triton."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -42,6 +43,8 @@ class CudaDevice:
         self._sizes: dict[Arena, int] = {}
         self._addresses: list[dict[str, int]] = []  # of the shared buffers, by frame
         self._graphs: dict[tuple[str, int], Any] = {}
+        self._phases: dict[str, list[Any]] = {}
+        self._drafted = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
 
     def memory_budget(self, limit: float | None) -> int:
         free, total = checked(cu.cuMemGetInfo())
@@ -60,13 +63,16 @@ class CudaDevice:
     def load_weights(self, stored: Mapping[str, StoredTensor]) -> None:
         upload(self._context, [(tensor, self._addresses[0][name]) for name, tensor in stored.items()])
 
-    def load(self, program: Program) -> None:
+    def load(self, program: Program, in_phases: bool = False) -> None:
         """A graph holds addresses, so each frame gets its own."""
         own = {buffer.name: self._address(buffer, 0) for buffer in program.buffers}
+        launches = program.launches[self._architecture]
         for frame, shared in enumerate(self._addresses):
-            self._graphs[program.name, frame] = self._capturer.capture(
-                program.launches[self._architecture], shared | own
-            )
+            self._graphs[program.name, frame] = self._capturer.capture(launches, shared | own)
+        if in_phases:
+            phases = itertools.groupby(launches, key=lambda launch: program.ops[launch.op].phase)
+            addresses = self._addresses[0] | own
+            self._phases[program.name] = [self._capturer.capture(list(part), addresses) for _, part in phases]
 
     def memory(self, arena: Arena, offset: int, size: int) -> NDArray[np.uint8]:
         self._enter()
@@ -81,8 +87,8 @@ class CudaDevice:
         packed = np.ascontiguousarray(values)
         checked(cu.cuMemcpyHtoDAsync(self._bases[arena] + offset, packed.ctypes.data, packed.nbytes, self._stream))
 
-    def frame(self, buffer: Buffer, frame: int) -> NDArray[np.int32]:
-        return host_bytes(self._address(buffer, frame), buffer.size).view(np.int32).reshape(buffer.shape)
+    def frame(self, buffer: Buffer, frame: int) -> NDArray[Any]:
+        return host_bytes(self._address(buffer, frame), buffer.size).view(buffer.dtype).reshape(buffer.shape)
 
     def poison(self, arena: Arena) -> None:
         self._enter()
@@ -93,6 +99,18 @@ class CudaDevice:
         begin, end = self._events[frame]
         checked(cu.cuEventRecord(begin, self._stream))
         checked(cu.cuGraphLaunch(self._graphs[program, frame], self._stream))
+        checked(cu.cuEventRecord(end, self._stream))
+
+    def launch_in_phases(self, program: str, before_commit: Callable[[], None]) -> None:
+        self._enter()
+        (draft, verify, commit), (begin, end) = self._phases[program], self._events[0]
+        checked(cu.cuEventRecord(begin, self._stream))
+        checked(cu.cuGraphLaunch(draft, self._stream))
+        checked(cu.cuEventRecord(self._drafted, self._stream))
+        checked(cu.cuGraphLaunch(verify, self._stream))
+        checked(cu.cuEventSynchronize(self._drafted))
+        before_commit()
+        checked(cu.cuGraphLaunch(commit, self._stream))
         checked(cu.cuEventRecord(end, self._stream))
 
     def wait(self, frame: int) -> float:
@@ -110,9 +128,8 @@ class CudaDevice:
         self._capturer.close()
         for arena, base in self._bases.items():
             (cu.cuMemFreeHost if arena == "frames" else cu.cuMemFree)(base)
-        for begin, end in self._events:
-            cu.cuEventDestroy(begin)
-            cu.cuEventDestroy(end)
+        for event in (self._drafted, *itertools.chain(*self._events)):
+            cu.cuEventDestroy(event)
         cu.cuStreamDestroy(self._stream)
         cu.cuDevicePrimaryCtxRelease(self._gpu)
         self._context = None

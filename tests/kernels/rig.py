@@ -15,7 +15,7 @@ from recipec.compiler.graph import Graph, Storage
 from recipec.compiler.programs import arena_sizes, finish
 from recipec.runtime.devices import local_target
 from recipec.runtime.devices.cpu import CpuDevice
-from recipec.schema.buffers import FRAMES
+from recipec.schema.buffers import FRAMES, INDEXED_ARENAS
 
 INTERPRETED = "sm_80"  # its kernels have no dependent launch and no inline PTX
 _SOURCES = tempfile.TemporaryDirectory()  # the interpreter reads a kernel's file when it first runs it
@@ -39,15 +39,13 @@ class InterpreterDevice(CpuDevice):
         super().__init__()
         self._source_of = source_of
 
-    def load(self, program):
+    def load(self, program, in_phases=False):
         buffers = self._buffers | {buffer.name: buffer for buffer in program.buffers}
-        for frame in range(FRAMES):
-            self._programs[program.name, frame] = [
-                functools.partial(self._run, launch, buffers, frame) for launch in program.launches[INTERPRETED]
-            ]
+        launches = program.launches[INTERPRETED]
+        self._programs[program.name] = [functools.partial(self._launch, launch, buffers) for launch in launches]
 
-    def _run(self, launch, buffers, frame):
-        arguments = [self.view(buffers[a], frame) if isinstance(a, str) else a for a in launch.arguments]
+    def _launch(self, launch, buffers):
+        arguments = [self.view(buffers[a]) if isinstance(a, str) else a for a in launch.arguments]
         with np.errstate(all="ignore"):
             _interpreted(self._source_of(launch.kernel), launch.kernel)[launch.grid](*arguments)
 
@@ -62,15 +60,16 @@ class Lockstep:
 
     def __init__(self, kernels, arenas, blocks, buffers):
         self.reference, self.kernels, self._copy = CpuDevice(), kernels, CpuDevice()
+        blocks = blocks | {"frames": FRAMES}
         self._sizes = {arena: size * blocks[arena] for arena, size in arenas.items()}
         self._buffers = {buffer.name: buffer for buffer in buffers}
-        self._loaded = set()
+        self._loaded, self._watched, self._weights_changed = set(), [], True
         for device in (self.reference, self.kernels, self._copy):
             device.allocate(arenas, blocks, buffers)
         for arena in arenas:
             self.reference.poison(arena)
 
-    def run(self, program, index, frame=0, check=True):
+    def run(self, program, index, check=True):
         op = program.ops[index]
         launches = {target: tuple(c for c in made if c.op == index) for target, made in program.launches.items()}
         single = replace(program, name=f"{program.name}/{index}", ops=(op,), launches=launches)
@@ -79,27 +78,32 @@ class Lockstep:
                 device.load(single)
                 self._loaded.add((device, single.name))
         if check:
+            # Weights are large, so they are moved and compared only when they may have changed.
+            self._watched = [
+                arena for arena in self._sizes if arena != "weights" or self._weights_changed or op.name == "fill"
+            ]
+            self._weights_changed = op.name == "fill"
             self._transfer(self.reference, self.kernels)
-            self.kernels.launch(single.name, frame)
-            self.kernels.wait(frame)
+            self.kernels.launch(single.name, 0)
+            self.kernels.wait(0)
             self._transfer(self.kernels, self._copy)
-        self.reference.launch(single.name, frame)
+        self.reference.launch(single.name, 0)
         if check:
-            self._compare(op, self._buffers | {buffer.name: buffer for buffer in program.buffers}, frame)
+            self._compare(op, self._buffers | {buffer.name: buffer for buffer in program.buffers})
 
     def _transfer(self, source, destination):
-        for arena, size in self._sizes.items():
-            destination.write(arena, 0, source.memory(arena, 0, size))
+        for arena in self._watched:
+            destination.write(arena, 0, source.memory(arena, 0, self._sizes[arena]))
 
-    def _compare(self, op, buffers, frame):
+    def _compare(self, op, buffers):
         rounds = any(buffers[name].dtype == "bfloat16" for name in op.writes.values())
         for parameter, name in (op.writes | op.workspace).items():
-            actual, expected = self._copy.view(buffers[name], frame), self.reference.view(buffers[name], frame)
+            actual, expected = self._copy.view(buffers[name]), self.reference.view(buffers[name])
             if parameter in op.writes:
                 assert_agree(actual, expected, "bfloat16" if rounds else "float32", f"{op.name}: {name}")
             actual.view(torch.uint8).copy_(expected.view(torch.uint8))
-        for arena, size in self._sizes.items():
-            same = np.array_equal(self._copy.memory(arena, 0, size), self.reference.memory(arena, 0, size))
+        for arena in self._watched:
+            same = np.array_equal(self._copy._bytes(arena), self.reference._bytes(arena))
             assert same, f"{op.name} wrote outside its buffers, in {arena}"
 
 
@@ -129,13 +133,13 @@ class Case:
         self.graph.storage.declare("frame", "input", "frames", "int32", (1,))
         self.generator = torch.Generator().manual_seed(seed)
         self._given = {}
-        self._blocks = {"frames": FRAMES}
+        self._blocks = {}
 
     def given(self, name, values, arena="weights", dtype=None):
         """In `pages` and `slots`, the first dimension of `values` counts blocks."""
         values = torch.as_tensor(values)
         shape = values.shape
-        if arena in ("pages", "slots"):
+        if arena in INDEXED_ARENAS:
             self._blocks[arena], *shape = shape
         dtype = dtype or (self.dtype if values.is_floating_point() else "int32")
         buffer = self.graph.storage.declare(name, "state", arena, dtype, shape)

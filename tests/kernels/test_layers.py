@@ -6,10 +6,10 @@ import torch
 from recipec import ops
 from recipec.compiler import fusion
 from recipec.compiler.blocks import Blocks
-from recipec.compiler.rows import pack_rows
+from recipec.compiler.rows import Lanes, Spans, pack_rows
 from recipec.schema import records
 from recipec.schema.buffers import PAGE_TOKENS, pages_for
-from recipec.schema.records import Span
+from recipec.schema.records import MAX_WIDTH, Span
 from tests.kernels.rig import Case
 
 
@@ -20,7 +20,8 @@ def blocks_over(case, lanes, width):
     for index, lane in enumerate(lanes):
         spans[index, :3] = torch.tensor([len(lanes) - 1 - index, *lane] if lane else [-1, 0, 0])
     case.given(records.TEXT, torch.randint(50, (len(lanes), context + 1), generator=case.generator), "slots")
-    return Blocks(case.graph, pack_rows(case.graph, case.given("spans", spans), "inputs", width), "net")
+    layout = (Lanes(len(lanes), width, prompt=width > MAX_WIDTH),)
+    return Blocks(case.graph, pack_rows(case.graph, Spans(case.given("spans", spans), layout), "inputs"), "net")
 
 
 def needs_gpu(case, large):

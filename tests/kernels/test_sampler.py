@@ -5,9 +5,10 @@ import torch
 
 from recipec import ops
 from recipec.compiler import sampler
-from recipec.compiler.rows import pack_rows
+from recipec.compiler.rows import Lanes, Spans, pack_rows
+from recipec.runtime.job import Job, philox_key
 from recipec.runtime.messages import Sampling, Started
-from recipec.runtime.slots import Job, philox_key, slot_contents
+from recipec.runtime.slots import slot_contents
 from recipec.schema import records
 from recipec.schema.records import Completion, Request, Span
 from tests.kernels.rig import Case
@@ -32,7 +33,9 @@ PROMPT = (3, 4, 5, 6)
 def open_slots(case, vocabulary, policies, text, inputs):
     """One lane and slot to a policy, each with `inputs` rows from the prompt's last token on."""
     started = Started("", text.shape[1], vocabulary, (), len(policies), (), False, 0)
-    jobs = [Job(index, PROMPT, policy, 100, philox_key(index)) for index, policy in enumerate(policies)]
+    jobs = [
+        Job(index, list(PROMPT), len(PROMPT), policy, 100, philox_key(index)) for index, policy in enumerate(policies)
+    ]
     contents = [slot_contents(job, started) for job in jobs]
     for name, dtype in {records.REQUEST: "int32", records.SETTINGS: "float32"}.items():
         case.given(name, torch.stack([torch.from_numpy(slot[name]) for slot in contents]), "slots", dtype)
@@ -42,7 +45,7 @@ def open_slots(case, vocabulary, policies, text, inputs):
     case.given(records.TEXT, text, "slots")
     spans = torch.zeros(len(policies), Span.SIZE, dtype=torch.int32)
     spans[:, :3] = torch.tensor([(lane, len(PROMPT) - 1, inputs) for lane in range(len(policies))])
-    return case.given("spans", spans)
+    return Spans(case.given("spans", spans), (Lanes(len(policies), inputs),))
 
 
 @pytest.mark.parametrize("learned", [False, True])
@@ -62,11 +65,11 @@ def test_every_policy(backend, vocabulary, learned):
     if learned:
         q = sampler.Distributions.allocate(graph, "q", (width - 1) * lanes)
         for step in range(width - 1):
-            rows = pack_rows(graph, spans, "draft", 1, step)
+            rows = pack_rows(graph, spans, "draft", step)
             guess = case.given(f"guess {step}", logits[:, step] + case.noise(lanes, vocabulary + 3, scale=0.7))
             sampler.filter_logits(graph, rows, guess, q)
             sampler.draw_drafts(graph, rows, q)
-    rows = pack_rows(graph, spans, "inputs", width)
+    rows = pack_rows(graph, spans, "inputs")
     p = sampler.Distributions.allocate(graph, "p", width * lanes)
     sampler.filter_logits(graph, rows, case.given("logits", logits.flatten(0, 1)), p)
     sampler.verify_drafts(graph, rows, p, q)
@@ -83,7 +86,7 @@ def test_the_search_for_a_match(backend):
     request[:, Request.CONSUMED] = torch.tensor(lengths)
     spans = torch.zeros(len(lengths), Span.SIZE, dtype=torch.int32)
     spans[:, Span.SLOT], spans[:, Span.SAMPLES] = torch.arange(len(lengths)), 1
-    match = case.given("match", torch.full((len(lengths), 1), -1), "slots")
+    match = case.given("match", torch.full((len(lengths), 2), -1), "slots")
     completions = case.graph.result("completions", (len(lengths), Completion.SIZE), "int32")
     case.graph.emit(
         ops.drafting.find_match,

@@ -92,7 +92,7 @@ def test_random_arrivals_cancellations_and_widths(bundle, solo, seed):
             for event in engine.step():
                 assert event.request in expected
                 answers[event.request].events.append(event)
-        assert sorted(engine._scheduler._free_pages) == list(range(4 * 4))
+        assert engine.status().pages_in_use == 0
     assert len(expected) > 5
     assert {number: answers[number].tokens for number in expected} == {n: a.tokens for n, a in expected.items()}
 

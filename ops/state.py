@@ -1,0 +1,25 @@
+"""Moves state between rows, slots, snapshots and pages."""
+
+from recipec.ops.registry import In, InOut, Out, op
+from recipec.schema.records import Row
+
+
+@op
+def keep_rows(x: In, rows: In, count: In, state: Out) -> None:
+    """Saves each row in its request's block. No two rows may belong to one request."""
+    live = int(count)
+    state[rows[:live, Row.SLOT]] = x[:live]
+
+
+@op
+def recall_rows(state: In, rows: In, count: In, out: Out) -> None:
+    live = int(count)
+    out[:live] = state[rows[:live, Row.SLOT]]
+
+
+@op
+def copy_block(orders: In, state: InOut, *, source: int, target: int) -> None:
+    """`source` and `target` are the columns of the order that name the two blocks. A source of -1 copies nothing."""
+    order = orders[0].tolist()
+    if order[source] >= 0:
+        state[order[target]] = state[order[source]]

@@ -1,0 +1,52 @@
+"""A request inside the engine, from its submission to its end."""
+
+import hashlib
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from recipec.runtime.constraint import Constraint
+from recipec.runtime.messages import Logprobs, Sampling
+from recipec.schema.buffers import Arena
+
+
+@dataclass(eq=False)
+class Job:
+    id: int
+    text: list[int]  # the prompt, then what completions have shown of the output
+    prompt: int  # tokens
+    sampling: Sampling
+    max_tokens: int  # clipped to the context
+    key: tuple[int, int]
+    provisional: bool = False
+    constraint: Future[Constraint] | None = None
+
+    # Where it lives. It has no slot while it waits, and after it has finished.
+    slot: int = -1
+    generation: int = 0
+    pages: list[int] = field(default_factory=list)
+    swapped: dict[Arena, list[NDArray[np.uint8]]] | None = None  # its blocks, while it is preempted
+    finished: bool = False
+
+    # What completions have shown.
+    cached: int = 0  # prompt tokens that the prefix cache had
+    consumed: int = 0
+    settled: int = 0  # tokens whose entries are final in every paged state, the drafter's included
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+
+    # What has been launched.
+    prefilled: int = 0  # prompt tokens
+    inputs_in_flight: int = 0  # at most
+    promised: int = 0  # output tokens once everything in flight has run, at least, unless it stops
+
+    @property
+    def last_position(self) -> int:
+        """Where its budget ends. That token is emitted but never consumed."""
+        return self.prompt + self.max_tokens - 1
+
+
+def philox_key(*entropy: object) -> tuple[int, int]:
+    low, high = np.frombuffer(hashlib.sha256(" ".join(map(str, entropy)).encode()).digest()[:8], "<i4").tolist()
+    return low, high

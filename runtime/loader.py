@@ -1,0 +1,36 @@
+"""Puts a bundle on a device: memory, weights, then the graphs that the options need."""
+
+import time
+
+from recipec.runtime.bundle import Bundle
+from recipec.runtime.catalog import Catalog
+from recipec.runtime.devices.base import Device
+from recipec.runtime.memory import MemoryPlan, plan_memory
+from recipec.runtime.messages import Options, Started
+from recipec.schema.manifest import Entry
+
+
+def load(bundle: Bundle, catalog: Catalog, device: Device, options: Options) -> tuple[Started, MemoryPlan]:
+    manifest = bundle.manifest
+    plan = plan_memory(manifest, device.memory_budget(options.gpu_memory), device, options.prefix_cache)
+    device.allocate(manifest.arenas, plan.blocks, manifest.buffers)
+    began = time.perf_counter()
+    device.load_weights(bundle.stored_weights())
+    if (fill := Entry("fill")) in manifest.catalog:
+        device.load(bundle.program(fill))
+        device.launch(fill.name, 0)
+        device.wait(0)
+    weight_seconds = time.perf_counter() - began
+    for entry in catalog.entries:
+        device.load(bundle.program(entry), in_phases=entry.drafts > 0)
+    started = Started(
+        device=device.name,
+        context=plan.context,
+        vocabulary=manifest.serving.vocabulary,
+        eos_token_ids=manifest.serving.eos_token_ids,
+        concurrency=manifest.serving.concurrency,
+        widths=tuple(sorted(set().union(*catalog.widths.values()))) if catalog.speculative else (),
+        adaptive=catalog.fixed_width is None,
+        weight_seconds=weight_seconds,
+    )
+    return started, plan
