@@ -22,9 +22,14 @@ def prefill_buckets(asked: tuple[int, ...], context: int) -> tuple[int, ...]:
 
 
 def settle_shapes(
-    recipe: Recipe, origin: Origin, *, draft_tokens: int | None = None, token_capacity: int | None = None
+    recipe: Recipe,
+    origin: Origin,
+    *,
+    draft_tokens: int | None = None,
+    token_capacity: int | None = None,
+    adaptive: bool | None = None,
 ) -> Recipe:
-    """The recipe with its widths and every speculative shape written out. The two options override it."""
+    """The recipe with its widths and every speculative shape written out. The options override it."""
     _check_options(recipe, draft_tokens, token_capacity)
     widths, fixed_width = _widths(recipe), recipe.drafter.fixed_width
     batches = batch_sizes(recipe.capacities.concurrency)
@@ -44,6 +49,8 @@ def settle_shapes(
         for shape in grid
         if shape.width == 1 or (shape.batch * shape.width <= capacity and (asked is None or shape in asked))
     )
+    if adaptive is not None:
+        fixed_width = None if adaptive else max((shape.width for shape in shapes), default=None)
     if fixed_width and fixed_width > 1 and all(shape.width != fixed_width for shape in shapes):
         raise origin.error(
             ("drafter", "fixed_width"),

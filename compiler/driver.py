@@ -33,6 +33,7 @@ def compile_recipe(
     mtp_only: bool = False,
     speculative_token_capacity: int | None = None,
     draft_tokens: int | None = None,
+    adaptive: bool | None = None,
     progress: bool = True,
 ) -> Compiled:
     """Compiles a recipe file, or the default recipe for a Hub id or a checkpoint folder."""
@@ -41,7 +42,11 @@ def compile_recipe(
     tools = tool_versions(targets)
     written = open_recipe(source)
     recipe = settle_shapes(
-        written.recipe, written.origin, draft_tokens=draft_tokens, token_capacity=speculative_token_capacity
+        written.recipe,
+        written.origin,
+        draft_tokens=draft_tokens,
+        token_capacity=speculative_token_capacity,
+        adaptive=adaptive,
     )
 
     destination = DEFAULT_OUTPUT / recipe.name if output is None else user_path(str(output))
