@@ -16,16 +16,21 @@ from typing import Any
 
 import msgpack
 
+from recipec.codegen import nvcc
 from recipec.codegen.cache import cache_folder
 from recipec.codegen.kernel import KernelSource
+from recipec.codegen.toolchain import find_toolchain, library_licence
 from recipec.schema.errors import RecipecError
 from recipec.schema.manifest import CudaTarget, Kernel
 from recipec.schema.targets import SHARED_KIB, capability
 
 _MAX_WORKERS = 32
 _WORKER = Path(__file__).with_name("worker.py")
+_SUFFIXES = {"triton": "py", "cuda": "cu"}
+_COMPILERS = {"triton": "Triton", "cuda": "nvcc"}
+_LICENCE_FILE = "kernels/flashinfer-licence.txt"
 
-Compiled = dict[str, Any]  # the worker's reply
+Compiled = dict[str, Any]  # a compiler's reply
 
 
 def build_kernels(
@@ -43,8 +48,8 @@ def build_kernels(
                 f"{SHARED_KIB[target]} KiB: this model's shapes are too large for that architecture"
             )
         kernel = kernels[target][source.name] = Kernel(
-            symbol=source.symbol,
-            source=f"kernels/{target}/{source.name}.py",
+            symbol=made.get("symbol", source.symbol),  # C++ mangles it
+            source=f"kernels/{target}/{source.name}.{_SUFFIXES[source.language]}",
             cubin=f"kernels/{target}/{source.name}.cubin",
             threads=made["threads"],
             shared_bytes=made["shared_bytes"],
@@ -52,7 +57,9 @@ def build_kernels(
             hidden_parameters=made["hidden_parameters"],
         )
         files |= {kernel.source: source.text.encode(), kernel.cubin: made["cubin"]}
-        cuda_major[target] = made["cuda_major"]
+        cuda_major[target] = max(cuda_major.get(target, 0), made["cuda_major"])
+        if source.language == "cuda":
+            files[_LICENCE_FILE] = library_licence()
     return {target: CudaTarget(cuda_major[target], kernels[target]) for target in sources}, files
 
 
@@ -60,26 +67,35 @@ def compile_all(jobs: Sequence[tuple[str, KernelSource]], on_kernel: Callable[[i
     if not jobs:
         return []
     requests = [msgpack.packb(asdict(source) | {"capability": capability(target)}) for target, source in jobs]
-    tools = _triton_version().encode() + _WORKER.read_bytes()
-    paths = [cache_folder() / "kernels" / hashlib.sha256(tools + request).hexdigest() for request in requests]
+    tools = {language: _tools(language) for language in {source.language for _, source in jobs}}
+    keys = [tools[source.language] + request for (_, source), request in zip(jobs, requests, strict=True)]
+    paths = [cache_folder() / "kernels" / hashlib.sha256(key).hexdigest() for key in keys]
     made = {index: reply for index, path in enumerate(paths) if (reply := _recall(path))}
     missing = [index for index in range(len(jobs)) if index not in made]
     on_kernel(len(made), len(jobs))
-    with _workers(min(len(missing), _cores(), _MAX_WORKERS)) as submit:
-        running = {submit(requests[index]): index for index in missing}
+    with _workers(min(len(missing), _cores(), _MAX_WORKERS)) as (threads, exchange):
+
+        def compile_job(index: int) -> Compiled:
+            target, source = jobs[index]
+            if source.language == "cuda":
+                return nvcc.compile_cuda(source, target, find_toolchain())
+            return exchange(requests[index])
+
+        running = {threads.submit(compile_job, index): index for index in missing}
         for future in as_completed(running):
             index = running[future]
             made[index] = future.result()
             if error := made[index].get("error"):
                 target, source = jobs[index]
-                raise RecipecError(f"Triton could not compile kernel {source.name} for {target}:\n{error}")
+                compiler = _COMPILERS[source.language]
+                raise RecipecError(f"{compiler} could not compile kernel {source.name} for {target}:\n{error}")
             _remember(paths[index], made[index])
             on_kernel(len(made), len(jobs))
     return [made[index] for index in range(len(jobs))]
 
 
 @contextlib.contextmanager
-def _workers(count: int) -> Iterator[Callable[[bytes], Any]]:
+def _workers(count: int) -> Iterator[tuple[ThreadPoolExecutor, Callable[[bytes], Compiled]]]:
     """Plain child processes: multiprocessing would run the caller's main module again in each of them."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("TRITON_")}
     command = [sys.executable, "-P", str(_WORKER)]
@@ -103,11 +119,18 @@ def _workers(count: int) -> Iterator[Callable[[bytes], Any]]:
             idle.put(stack.enter_context(worker))
         threads = ThreadPoolExecutor(max(count, 1))
         stack.callback(threads.shutdown, cancel_futures=True)
-        yield lambda request: threads.submit(exchange, request)
+        yield threads, exchange
 
 
 def _cores() -> int:
     return len(os.sched_getaffinity(0))
+
+
+def _tools(language: str) -> bytes:
+    """What decides a cubin, besides its source and its target."""
+    if language == "cuda":
+        return repr(find_toolchain().versions).encode() + Path(nvcc.__file__).read_bytes()
+    return _triton_version().encode() + _WORKER.read_bytes()
 
 
 def _triton_version() -> str:

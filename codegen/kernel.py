@@ -5,6 +5,7 @@ import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import jinja2
 
@@ -22,6 +23,7 @@ class KernelSource:
     warps: int
     stages: int
     contract: bool  # whether a multiply and an add may become one instruction, which rounds differently
+    language: Literal["triton", "cuda"] = "triton"
 
     @functools.cached_property
     def name(self) -> str:

@@ -1,7 +1,8 @@
 """What a lowering sees of one op on one target, and how it answers."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Literal
 
 from recipec.codegen.kernel import Constant, KernelSource, render
 from recipec.ops.registry import OpFunction
@@ -10,6 +11,8 @@ from recipec.schema.program import Op
 from recipec.schema.targets import capability
 
 _POINTER_TYPES: dict[DType, str] = {"float32": "*fp32", "bfloat16": "*bf16", "int32": "*i32"}
+
+Scalar = tuple[Literal["i32", "i64"], int]  # the parameter's type, and a value that fits an int32
 
 
 def has_dependent_launch(target: str) -> bool:
@@ -73,9 +76,35 @@ class Site:
             dependent_launch=has_dependent_launch(self.target),
             **constants,
         )
+        self._call(kernel, grid, [*(buffer.name for buffer in self.buffers.values()), *scalars.values()], early)
+
+    def launch_cuda(
+        self,
+        template: str,
+        grid: Sequence[int],
+        arguments: Mapping[str, Buffer | Scalar],
+        *,
+        warps: int,
+        **constants: Constant,
+    ) -> None:
+        """A library's kernel, which the template instantiates and is named after, with `arguments` in its own order.
+
+        It never waits, so all its reads are early. The launch before it must write one of them, or the two overlap.
+        """
+        typed: dict[str, tuple[str, str | int]] = {
+            name: (_POINTER_TYPES[value.dtype], value.name) if isinstance(value, Buffer) else value
+            for name, value in arguments.items()
+        }
+        signature = tuple((name, kind) for name, (kind, _) in typed.items())
+        kernel = render(template, signature, warps, 1, True, threads=32 * warps, **constants)
+        self._call(replace(kernel, language="cuda"), grid, [value for _, value in typed.values()], list(self.buffers))
+
+    def _call(
+        self, kernel: KernelSource, grid: Sequence[int], arguments: Sequence[str | int], early: Sequence[str]
+    ) -> None:
         x, y, z = (*grid, 1, 1)[:3]
-        arguments = (*(buffer.name for buffer in self.buffers.values()), *scalars.values())
-        self.calls.append(Call(kernel, (x, y, z), arguments, frozenset(self.buffers[name].name for name in early)))
+        early_buffers = frozenset(self.buffers[name].name for name in early)
+        self.calls.append(Call(kernel, (x, y, z), tuple(arguments), early_buffers))
 
 
 Lowering = Callable[[Site], None]

@@ -22,7 +22,7 @@ _NEW, _OLD = "new", "old"  # inside a work folder
 _OWN_SUFFIXES = {
     "weights": (".safetensors",),
     "programs": (".msgpack",),
-    "kernels": (".py", ".cubin"),
+    "kernels": (".py", ".cu", ".cubin", ".txt"),
     "text": (".json", ".jinja"),
 }
 
