@@ -39,8 +39,8 @@ def compile_recipe(
     """Compiles a recipe file, or the default recipe for a Hub id or a checkpoint folder."""
     reporter = Reporter(progress)
     targets = check_targets(targets)
-    tools = tool_versions(targets)
     written = open_recipe(source)
+    tools = tool_versions(targets, written.recipe.verifier)
     recipe = settle_shapes(
         written.recipe,
         written.origin,

@@ -5,6 +5,7 @@ from importlib import metadata
 from pathlib import Path
 
 import recipec
+from recipec.codegen.toolchain import find_toolchain
 from recipec.compiler.hashing import digest_of
 from recipec.compiler.resolve import Resolved
 from recipec.schema.errors import RecipeError
@@ -15,12 +16,14 @@ _SOURCE_FOLDERS = ("schema", "ops", "codegen", "compiler")
 _SOURCE_SUFFIXES = (".py", ".j2", ".json")
 
 
-def tool_versions(targets: tuple[str, ...]) -> dict[str, str]:
+def tool_versions(targets: tuple[str, ...], verifier: str) -> dict[str, str]:
     tools = {"recipec": _version("recipec") or "unknown"}
     if cuda_targets := [target for target in targets if target != CPU]:
         if not (triton := _version("triton")):
             raise RecipeError(f"the target {cuda_targets[0]} needs Triton; install it (Linux only), or use target cpu")
         tools["triton"] = triton
+        if verifier == "flashinfer":
+            tools |= find_toolchain().versions
     return tools
 
 

@@ -71,7 +71,7 @@ def trace(spec: Spec) -> tuple[Storage, dict[Entry, Graph]]:
             case "prefill" | "scored_prefill" | "mixed":
                 round.prefill(graph, target, upkeep, entry)
             case "decode" | "speculative":
-                round.decode(graph, target, upkeep, entry)
+                round.decode(graph, target, upkeep, entry, spec.verifier)
             case "resume":
                 round.resume(graph, target, upkeep)
             case "snapshot":

@@ -22,6 +22,7 @@ MAX_SPECULATIVE_TOKENS = MAX_CONCURRENCY * MAX_WIDTH
 
 DrafterKind = Literal["none", "copy", "draft_model"]
 Precision = Literal["auto", "float32", "bfloat16"]
+Verifier = Literal["generated", "flashinfer"]
 WeightSource = Literal["checkpoint", "random"]
 
 _Width = Annotated[int, count(1, MAX_WIDTH)]
@@ -101,6 +102,7 @@ class Recipe(_Section):
     name: Annotated[str, AfterValidator(folder_name)]
     model: Annotated[TargetModel, BeforeValidator(_checkpoint_alone)]
     drafter: Drafter = Drafter()
+    verifier: Annotated[Verifier, choice(*get_args(Verifier))] = "generated"
     widths: _Widths | None = None
     capacities: Capacities = Capacities()
     speculative_shapes: Annotated[tuple[Shape, ...] | None, BeforeValidator(_auto_or_shapes)] = None  # None: auto

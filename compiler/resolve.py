@@ -79,6 +79,7 @@ def resolve(recipe_file: RecipeFile, targets: tuple[str, ...], reporter: Reporte
         context=context,
         catalog=build_catalog(settled, mtp_only=mtp_only),
         targets=targets,
+        verifier=recipe.verifier,
     )
     generation = target.checkpoint.json(GENERATION_FILE) if target.checkpoint else {}
     generation_origin = target.checkpoint.label(GENERATION_FILE) if target.checkpoint else ""

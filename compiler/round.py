@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from recipec import ops
 from recipec.compiler import sampler
+from recipec.compiler.chain_verifier import reverify
 from recipec.compiler.drafters.base import Drafter
 from recipec.compiler.graph import Graph, Storage
 from recipec.compiler.network import Network
@@ -56,7 +57,7 @@ def restore(graph: Graph) -> None:
     _copy_state(graph, "pages", Order.SOURCE_PAGE, Order.TARGET_PAGE)
 
 
-def decode(graph: Graph, target: Network, drafter: Drafter | None, entry: Entry) -> None:
+def decode(graph: Graph, target: Network, drafter: Drafter | None, entry: Entry, verifier: str) -> None:
     """One round. With no drafter, it is a step of ordinary decoding."""
     spans = _open_spans(graph, Lanes(entry.batch, entry.width))
     q = drafter.draft(graph, spans, entry.drafts) if drafter else None
@@ -66,7 +67,7 @@ def decode(graph: Graph, target: Network, drafter: Drafter | None, entry: Entry)
     graph.phase = "verify"
     rows = pack_rows(graph, spans, "inputs")
     logits = target.head(graph, rows, target.body(graph, rows), records.LOGITS)
-    _accept_and_commit(graph, spans, rows, logits, drafter, q)
+    _accept_and_commit(graph, spans, rows, logits, drafter, q, verifier)
     sampler.report_logprobs(graph, rows, logits)
 
 
@@ -112,12 +113,20 @@ def _open_spans(graph: Graph, *layout: Lanes) -> Spans:
 
 
 def _accept_and_commit(
-    graph: Graph, spans: Spans, rows: Rows, logits: Buffer, drafter: Drafter | None, q: Distributions | None = None
+    graph: Graph,
+    spans: Spans,
+    rows: Rows,
+    logits: Buffer,
+    drafter: Drafter | None,
+    q: Distributions | None = None,
+    verifier: str = "generated",
 ) -> None:
     graph.phase = "commit"
     p = Distributions.allocate(graph, "target", cells=rows.capacity)
     sampler.filter_logits(graph, rows, logits, into=p, masks=graph[records.MASKS])
     sampled = sampler.verify_drafts(graph, rows, p, q)
+    if verifier == "flashinfer":
+        reverify(graph, rows, p, q, sampled)
     graph.emit(
         ops.transaction.commit,
         spans=spans.table,

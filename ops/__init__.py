@@ -4,7 +4,19 @@ A parameter's annotation says whether the op reads or writes that buffer; keywor
 fixed at compile time. Stored programs name ops and their parameters, so both may be added to but never renamed.
 """
 
-from recipec.ops import attention, drafting, layers, logprobs, product, rows, sampling, state, transaction
+from recipec.ops import attention, chain, drafting, layers, logprobs, product, rows, sampling, state, transaction
 from recipec.ops.registry import OPS
 
-__all__ = ["OPS", "attention", "drafting", "layers", "logprobs", "product", "rows", "sampling", "state", "transaction"]
+__all__ = [
+    "OPS",
+    "attention",
+    "chain",
+    "drafting",
+    "layers",
+    "logprobs",
+    "product",
+    "rows",
+    "sampling",
+    "state",
+    "transaction",
+]

@@ -87,4 +87,5 @@ def test_every_op_of_a_served_batch_agrees_with_its_kernels(backend, drafter, tm
 
     assert 0 < sum(answer.accepted for answer in answers) < sum(answer.offered for answer in answers)
     others = {"draw_drafts", "settle_drafter", "fill"} if drafter == "copy" else {"copy_drafts", "find_match"}
+    others |= {"expand_chain", "sample_chain", "adopt_chain"}  # see test_chain.py
     assert device.checked == set(OPS) - others - {"add", "swiglu"}  # those two are fused away: see test_layers.py
