@@ -1,0 +1,173 @@
+"""Reads tool calls from the head of a text that may still be growing.
+
+A verdict other than `Unfinished` never changes as the text grows, which makes parsing independent of chunking.
+"""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from recipec.server.tools import ARGUMENTS_MARKER, CALL_ID_MARKER, FUNCTION_OPENER, Tool, ToolUse
+
+_FUNCTION_CLOSER = "</function>"
+_FUNCTION = re.compile(r"<function=([^<>\n]+)>")
+_PARAMETER = re.compile(r"(?:\A\s*|</parameter>\s*|\n)<parameter=([^<>\n]+)>")
+_FIRST_KEY = re.compile(r'\{\s*"([^"]*)"')
+_CALL_KEYS = ("name", "type", "parameters", "arguments")
+_PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
+_JSON_TYPES: dict[type, set[str]] = {
+    type(None): {"null"},
+    bool: {"boolean"},
+    int: {"integer", "number"},
+    float: {"integer", "number"},
+    str: {"string"},
+    list: {"array"},
+    dict: {"object"},
+}
+_MAX_SCHEMA_NODES = 64  # looked at to find one parameter's types; references may form a cycle
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    arguments: str  # JSON
+
+
+class Unfinished(Exception):
+    """More text could make this a call."""
+
+
+class NotACall(Exception):
+    """No more text could make this a call."""
+
+
+def read_calls(text: str, use: ToolUse, last: bool) -> tuple[list[Call], str]:
+    """The calls that follow an opener, and the text after them. `last`: the text is complete."""
+    text = text.lstrip()
+    if use.form.kind == "named" and text[:1] != "[":
+        calls, rest = _named_call(text)
+    elif use.form.kind == "xml" and text[:1] == "<":
+        calls, rest = _xml_call(text, use, last)
+    else:
+        value, rest = _leading_json(text)
+        calls = [_call_of(item) for item in (value if isinstance(value, list) and value else [value])]
+    closer, ending = use.form.closer, rest.lstrip()
+    if not closer:
+        return calls, rest
+    if ending.startswith(closer):
+        return calls, ending.removeprefix(closer)
+    if not closer.startswith(ending):
+        return calls, rest
+    if not last:
+        raise Unfinished
+    return calls, ""
+
+
+def read_bare_call(text: str, use: ToolUse) -> tuple[list[Call], str]:
+    """With no opener, only the name of a tool tells a call from an answer in JSON."""
+    if text[:1] not in "{" or ((key := _FIRST_KEY.match(text)) and key[1] not in _CALL_KEYS):
+        raise NotACall
+    value, rest = _leading_json(text)
+    call = _call_of(value)
+    if call.name not in use.tools:
+        raise NotACall
+    return [call], rest
+
+
+def _refuse_constant(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+_DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)  # models put raw newlines in strings
+
+
+def _leading_json(text: str) -> tuple[Any, str]:
+    if text[:1] not in ("", "{", "["):
+        raise NotACall
+    try:
+        value, end = _DECODER.raw_decode(text)
+    except (ValueError, RecursionError):
+        raise Unfinished from None
+    return value, text[end:]
+
+
+def _call_of(value: object) -> Call:
+    if not isinstance(value, dict) or not isinstance(value.get("name"), str):
+        raise NotACall
+    return _call(value["name"], value.get("arguments", value.get("parameters")))
+
+
+def _call(name: str, arguments: object) -> Call:
+    if isinstance(arguments, str):  # as in OpenAI's own form
+        return Call(name, arguments)
+    try:
+        return Call(name, json.dumps({} if arguments is None else arguments, ensure_ascii=False, allow_nan=False))
+    except (ValueError, RecursionError):
+        raise NotACall from None
+
+
+def _named_call(text: str) -> tuple[list[Call], str]:
+    head, marker, rest = text.partition(ARGUMENTS_MARKER)
+    if not marker:
+        raise Unfinished
+    name = head.partition(CALL_ID_MARKER)[0].strip()
+    if not re.fullmatch(r"[^\s\[\]]+", name):
+        raise NotACall
+    arguments, rest = _leading_json(rest.lstrip())
+    return [_call(name, arguments)], rest
+
+
+def _xml_call(text: str, use: ToolUse, last: bool) -> tuple[list[Call], str]:
+    if not (header := _FUNCTION.match(text)):
+        may_grow = FUNCTION_OPENER.startswith(text) or re.fullmatch(r"<function=[^<>\n]*", text)
+        raise Unfinished if may_grow else NotACall
+    name, text = header[1].strip(), text[header.end() :]
+    # A value may quote the closing tag, so the real one is that which follows a parameter's own.
+    ends = [found.start() for found in re.finditer(_FUNCTION_CLOSER, text)]
+    closed = [end for end in ends if not (body := text[:end].rstrip()) or body.endswith("</parameter>")]
+    if not closed and not (last and ends):
+        raise Unfinished
+    end = (closed or ends)[0]
+    body = re.sub(r"</parameter>\s*\Z", "", text[:end])
+    _, *fields = _PARAMETER.split(body)
+    arguments = {
+        key.strip(): _typed(value.removeprefix("\n").removesuffix("\n"), _types(use.tools.get(name), key.strip()))
+        for key, value in zip(fields[::2], fields[1::2], strict=True)
+    }
+    return [_call(name, arguments)], text[end + len(_FUNCTION_CLOSER) :]
+
+
+def _typed(text: str, types: set[str]) -> object:
+    """The value that the text spells, if its type is one of these or none is known. Otherwise the text itself."""
+    try:
+        value = _DECODER.decode(_PYTHON_SPELLINGS.get(text.strip(), text))
+    except (ValueError, RecursionError):
+        return text
+    return value if not isinstance(value, str) and (not types or types & _JSON_TYPES[type(value)]) else text
+
+
+def _types(tool: Tool | None, parameter: str) -> set[str]:
+    """The schema has not been validated, so any part of it may have any shape."""
+    root = tool.parameters if tool else {}
+    pending, types = [_at(root, ["properties", parameter])], set[str]()
+    for _ in range(_MAX_SCHEMA_NODES):
+        if pending and isinstance(schema := pending.pop(), Mapping):
+            types.update(name for name in _listed(schema.get("type", [])) if isinstance(name, str))
+            for value in _listed(schema.get("enum", [])) + ([schema["const"]] if "const" in schema else []):
+                types |= _JSON_TYPES[type(value)]
+            pending += [option for key in ("anyOf", "oneOf", "allOf") for option in _listed(schema.get(key, []))]
+            if isinstance(reference := schema.get("$ref"), str):
+                pending.append(_at(root, reference.split("/")[1:]))
+    return types
+
+
+def _at(schema: object, path: list[str]) -> object:
+    for key in path:
+        schema = schema.get(key) if isinstance(schema, Mapping) else None
+    return schema
+
+
+def _listed(value: object) -> list[Any]:
+    return value if isinstance(value, list) else [value]

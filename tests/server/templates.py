@@ -1,0 +1,30 @@
+"""Small chat templates, one for each form of tool call, and tools to go with them."""
+
+TURNS = (
+    "{% if tools %}<|im_start|>system\n{% for tool in tools %}{{ tool | tojson }}\n{% endfor %}<|im_end|>\n{% endif %}"
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}"
+    "{% for call in m.tool_calls or [] %}{% set f = call.function %}CALL{% endfor %}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+)
+CALLS = {
+    "json": '<tool_call>\n{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}\n</tool_call>',
+    "xml": "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments | items %}"
+    "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+    "bare": '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
+    "array": '[TOOL_CALLS] [{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}]',
+    "named": "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
+}
+TEMPLATES = {kind: TURNS.replace("CALL", call) for kind, call in CALLS.items()}
+# `thinking` true opens the reasoning in the prompt, false closes it there, and absent leaves it to the model.
+THINKING = "{% if thinking is defined %}<think>\n{% if not thinking %}</think>\n{% endif %}{% endif %}"
+
+
+def tool(name, strict=False, **properties):
+    parameters = {"type": "object", "properties": properties, "required": list(properties)}
+    function = {"name": name, "description": "Does <é> & 'so' on.", "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": function}
+
+
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
+ADD = tool("add", a=DIGIT, b=DIGIT)
+SAY = tool("say", text={"type": "string", "maxLength": 40})

@@ -1,0 +1,140 @@
+"""Reasoning and tool calls, from a text that is cut in every way."""
+
+import json
+import random
+
+import pytest
+
+from recipec.server.chat_parser import ChatParser
+from recipec.server.reasoning import Reasoning, reasoning_after
+from recipec.server.tools import call_form_of, tool_use
+from tests.server.templates import ADD, SAY, TEMPLATES, THINKING, tool
+
+OPTIONAL, OPEN = (Reasoning("<think>", "</think>", is_open) for is_open in (False, True))
+QUOTE = 'é "}" </tool_call> </function> [TOOL_CALLS]'
+TWO_CALLS = [("add", {"a": 1, "b": 2}), ("say", {"text": QUOTE})]
+SUM, SPEECH = (json.dumps(arguments) for _, arguments in TWO_CALLS)
+WRITTEN = {
+    "json": f'<tool_call>\n{{"name": "add", "arguments": {SUM}}}\n</tool_call>'
+    f'<tool_call>{{"arguments": {SPEECH}, "name": "say"}}</tool_call>\n',
+    "xml": "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>2</parameter>\n</function>\n"
+    f"</tool_call>\n<function=say><parameter=text>\n{QUOTE}\n</parameter></function>",
+    "bare": f'<|python_tag|>{{"name": "add", "parameters": {SUM}}}; {{"name": "say", "parameters": {SPEECH}}}',
+    "array": f'[TOOL_CALLS] [{{"name": "add", "arguments": {SUM}}}, {{"name": "say", "arguments": {SPEECH}}}]',
+    "named": f"[TOOL_CALLS]add[ARGS]{SUM}[TOOL_CALLS]say[CALL_ID]abcdefghi[ARGS]{SPEECH}",
+}
+
+
+def use_of(kind, tools=(ADD, SAY), parallel=True):
+    return tool_use(tools, "auto", parallel, call_form_of(TEMPLATES[kind]))
+
+
+def in_pieces(pieces, reasoning, use):
+    parser = ChatParser(reasoning, use)
+    parts = [parser.add(piece, last=index == len(pieces) - 1) for index, piece in enumerate(pieces)]
+    calls = [(call.name, json.loads(call.arguments)) for part in parts for call in part.calls]
+    return "".join(part.reasoning for part in parts), "".join(part.content for part in parts), calls
+
+
+def parsed(text, reasoning=None, use=None):
+    whole = in_pieces([text], reasoning, use)
+    for pieces in [[*text, ""], *([text[:at], text[at:]] for at in range(len(text) + 1))]:
+        assert in_pieces(pieces, reasoning, use) == whole, pieces
+    return whole
+
+
+@pytest.mark.parametrize("kind", WRITTEN)
+def test_reasoning_and_two_calls_cut_at_every_position(kind):
+    use = use_of(kind)
+    assert use.form.kind == kind
+    thought = "1 < 2, so\n\n<tool_call> it is."
+    assert parsed(f"<think>\n{thought}\n</think>{WRITTEN[kind]}", OPTIONAL, use) == (thought, "", TWO_CALLS)
+    assert parsed(f"{thought}</think>\n\nI will.\n{WRITTEN[kind]}", OPEN, use) == (thought, "I will.", TWO_CALLS)
+    assert parsed(WRITTEN[kind], use=use_of(kind, parallel=False)) == ("", "", TWO_CALLS[:1])
+
+
+@pytest.mark.parametrize("kind", WRITTEN)
+def test_any_jumble_of_markers_parses_alike_however_it_is_cut(kind):
+    chance, use = random.Random(0), use_of(kind)
+    for _ in range(150):
+        spans = (sorted(chance.choices(range(len(WRITTEN[kind]) + 1), k=2)) for _ in range(2))
+        words = [*(WRITTEN[kind][start:end] for start, end in spans), WRITTEN[kind][: chance.randrange(120)]]
+        words += ["<think>", "</think>", " ", "\n", "a", ";", use.form.opener, use.form.closer]
+        text = "".join(chance.choices(words, k=6))
+        assert in_pieces([*text, ""], OPTIONAL, use) == in_pieces([text], OPTIONAL, use), text
+
+
+@pytest.mark.parametrize(
+    ("text", "reasoning", "expected"),
+    [
+        (" <thin ice \n", OPTIONAL, ("", " <thin ice \n")),
+        ("a <think>b</think>", OPTIONAL, ("", "a <think>b</think>")),
+        ("<think>cut off </thi", OPTIONAL, ("cut off </thi", "")),
+        ("<think>\nagain</think> a</think> ", OPEN, ("again", "a</think> ")),
+        ("", OPEN, ("", "")),
+        ("<think>a</think>b", None, ("", "<think>a</think>b")),
+    ],
+)
+def test_reasoning(text, reasoning, expected):
+    assert parsed(text, reasoning) == parsed(text, reasoning, use_of("json")) == (*expected, [])
+
+
+@pytest.mark.parametrize(
+    ("kind", "text"),
+    [
+        ("json", "Write <tool_call> first. \n"),
+        ("json", '<tool_call>\n{"name": "add", "arguments": {"a": '),
+        ("json", '<tool_call>{"name": "add", "arguments": {"a": NaN}}</tool_call>'),
+        ("json", '<tool_call>{"name": "add", "arguments": {"a": 1e999}}</tool_call>'),
+        ("json", "<tool_call>[1]</tool_call>"),
+        ("xml", "<tool_call>\n<function=add>\n<parameter=a>\n1"),
+        ("bare", '{"name": "Ada", "parameters": {}}'),
+        ("bare", ' {"answer": 4} '),
+        ("named", "[TOOL_CALLS]add[ARGS]none"),
+    ],
+)
+def test_what_is_not_a_call_stays_in_the_content(kind, text):
+    assert parsed(text, use=use_of(kind)) == ("", text, [])
+
+
+def test_a_broken_call_does_not_take_the_next_with_it():
+    broken = '<tool_call>{"name": add}</tool_call>'
+    assert parsed(f'{broken}<tool_call>{{"name": "say"}}', use=use_of("json")) == ("", broken, [("say", {})])
+
+
+def test_content_and_calls_are_passed_on_before_the_end():
+    parser = ChatParser(OPTIONAL, use_of("bare"))
+    assert parser.add("<think>a b ", last=False).reasoning == "a b"
+    assert parser.add('</think>{"name": "say"}', last=False).calls[0].name == "say"
+    assert parser.add('{"other": ', last=False).content == '{"other":'
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "007", "007"),
+        ({"type": "string"}, "true", "true"),
+        ({"type": "string"}, '  "a"\n', '  "a"\n'),
+        ({"type": "number"}, "1.5", 1.5),
+        ({"type": "integer"}, "many", "many"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "array"}, '[1, "a"]', [1, "a"]),
+        ({"type": ["string", "null"]}, "null", None),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", "12"),
+        ({"enum": ["1", "2"]}, "1", "1"),
+        ({"$ref": "#/properties/other"}, "12", "12"),
+        ({"$ref": "#/properties/x"}, "12", 12),
+        ({"type": {}, "anyOf": 3}, '{"a": 1}', {"a": 1}),
+    ],
+)
+def test_xml_values_take_their_schemas_type(schema, text, value):
+    use = use_of("xml", [tool("f", x=schema, other={"type": "string"})])
+    assert parsed(f"<function=f>\n<parameter=x>\n{text}\n</parameter>\n</function>", use=use)[2] == [
+        ("f", {"x": value})
+    ]
+
+
+def test_the_prompts_ending_says_whether_reasoning_is_open():
+    endings = ["assistant\n", "<think>\n", "<think>\n\n</think>\n\n"]
+    assert [reasoning_after(ending, THINKING) for ending in endings] == [OPTIONAL, OPEN, None]
+    assert reasoning_after("<think>", TEMPLATES["json"]) is None
