@@ -1,0 +1,116 @@
+"""Grammars are tried out in a child process before the engine sees them.
+
+llguidance overflows its stack on a long chain of references, and bounds the time of only some of its work. In the
+child, either ends one request and not the server.
+"""
+
+import hashlib
+import pickle
+import socket
+import subprocess
+import sys
+import threading
+from collections import OrderedDict
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from recipec.runtime.channel import Channel
+from recipec.runtime.constraint import Constraint
+from recipec.schema.errors import RequestError
+from recipec.server.structure import Structure
+
+MAX_COMPILE_SECONDS = 3  # of processor time
+_REMEMBERED_GRAMMARS = 128
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """Names the tokenizer's file, which is too large to send with each request."""
+
+    tokenizer: Path
+    sha256: str
+    size: int
+    eos_token_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Grammar:
+    """A `Submit.constraint`."""
+
+    vocabulary: Vocabulary
+    source: str
+    param: str
+
+    def __call__(self) -> Constraint:
+        from recipec.server.matcher import Matcher
+
+        return Matcher(self.vocabulary, self.source, self.param)
+
+
+class Grammars:
+    """The child starts with the first grammar, and again after one has ended it."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._vocabulary = vocabulary
+        self._lock = threading.Lock()
+        self._checker: tuple[subprocess.Popen[bytes], Channel] | None = None
+        self._remembered: OrderedDict[bytes, Grammar] = OrderedDict()
+
+    def remembered(self, structure: Structure) -> Grammar | None:
+        """Never waits for the child."""
+        return self._remembered.get(_key(structure))
+
+    def compile(self, structure: Structure) -> Grammar:
+        with self._lock:
+            key = _key(structure)
+            if key not in self._remembered:
+                self._remembered[key] = self._ask(structure)
+                if len(self._remembered) > _REMEMBERED_GRAMMARS:
+                    self._remembered.popitem(last=False)
+            return self._remembered[key]
+
+    def close(self) -> None:
+        checker, self._checker = self._checker, None
+        if checker:
+            checker[0].kill()
+            checker[0].wait()
+            checker[1].close()
+
+    def _ask(self, structure: Structure) -> Grammar:
+        if self._checker is None or self._checker[0].poll() is not None:
+            self.close()
+            self._checker = _start_checker()
+        channel, outcome = self._checker[1], None
+        try:
+            with suppress(EOFError):
+                channel.send((self._vocabulary, structure))
+                [outcome] = channel.wait_for_messages()
+        finally:
+            if outcome is None:  # also on Ctrl-C, after which a late verdict would be taken for the next grammar's
+                self.close()
+        if isinstance(outcome, Grammar):
+            return outcome
+        raise outcome or RequestError(
+            f"the grammar of {structure.param} is nested too deeply, or takes over {MAX_COMPILE_SECONDS} seconds to "
+            "compile; simplify it",
+            structure.param,
+            "grammar_too_large",
+        )
+
+
+def _key(structure: Structure) -> bytes:
+    return hashlib.sha256(pickle.dumps(structure)).digest()
+
+
+def _start_checker() -> tuple[subprocess.Popen[bytes], Channel]:
+    ours, theirs = socket.socketpair()
+    with theirs:
+        child = subprocess.Popen(
+            [sys.executable, "-P", "-m", "recipec.server.grammars_main", str(theirs.fileno())],
+            pass_fds=[theirs.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+    return child, Channel(ours)
