@@ -6,7 +6,7 @@ from recipec.schema.errors import BundleError, CheckpointError, DeviceError, Rec
 
 TYPE_CHECKING = False  # type checkers honour the name, and `typing` is slow to import
 if TYPE_CHECKING:
-    from recipec.api import Chunk, Engine, Generation, compile, load, validate
+    from recipec.api import Chunk, Engine, Generation, Logprobs, compile, load, validate
 
 __all__ = [
     "BundleError",
@@ -15,6 +15,7 @@ __all__ = [
     "DeviceError",
     "Engine",
     "Generation",
+    "Logprobs",
     "RecipeError",
     "RecipecError",
     "RequestError",

@@ -7,6 +7,8 @@ from typer import Argument, Option
 
 from recipec.schema.errors import RecipecError
 
+ADAPTIVE_NAMES = ("--adaptive/--no-adaptive", "--mtp-adaptive-verification/--no-mtp-adaptive-verification")
+
 Source = Annotated[
     str, Argument(metavar="BUNDLE", help="A bundle; or a recipe, Hub id or checkpoint folder to compile first.")
 ]
@@ -23,14 +25,17 @@ NoMtp = Annotated[bool, Option("--no-mtp", help="The same as --draft-tokens 0.")
 Adaptive = Annotated[
     bool | None,
     Option(
-        "--adaptive/--no-adaptive",
-        "--mtp-adaptive-verification/--no-mtp-adaptive-verification",
+        *ADAPTIVE_NAMES,
         help="Choose each round's width from measurements, or keep it fixed. Default: as the recipe says.",
         show_default=False,
     ),
 ]
-HistoryDrafts = Annotated[bool, Option("--history-drafts/--no-history-drafts", hidden=True)]
-PrefixCache = Annotated[bool, Option("--prefix-cache/--no-prefix-cache", hidden=True)]
+HistoryDrafts = Annotated[
+    bool, Option("--history-drafts/--no-history-drafts", help="Also copy drafts from other requests' answers.")
+]
+PrefixCache = Annotated[
+    bool, Option("--prefix-cache/--no-prefix-cache", help="Reuse the state of prompts that start alike.")
+]
 ChatTemplate = Annotated[
     Path | None, Option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the bundle's.")
 ]
@@ -40,9 +45,3 @@ def draft_limit(draft_tokens: int | None, no_mtp: bool) -> int | None:
     if no_mtp and draft_tokens:
         raise RecipecError(f"--no-mtp contradicts --draft-tokens {draft_tokens}; give one of them")
     return 0 if no_mtp else draft_tokens
-
-
-def refuse_unimplemented(history_drafts: bool, prefix_cache: bool) -> None:
-    for flag, given in (("--history-drafts", history_drafts), ("--prefix-cache", prefix_cache)):
-        if given:
-            raise RecipecError(f"{flag} is not implemented; leave it out")

@@ -13,11 +13,23 @@ _UNIT_BYTES = {"mb": 10**6, "gb": 10**9, "tb": 10**12, "mib": 2**20, "gib": 2**3
 
 
 def engine_options(
-    device: str, gpu_memory: float | str | None, draft_tokens: int | None, adaptive: bool | None
+    device: str,
+    gpu_memory: float | str | None,
+    draft_tokens: int | None,
+    adaptive: bool | None,
+    prefix_cache: bool = True,
+    history_drafts: bool = False,
 ) -> Options:
     if draft_tokens is not None and draft_tokens < 0:
         raise RecipecError(f"draft_tokens is {draft_tokens}, and must be 0 or more")
-    return Options(_device(device), None if gpu_memory is None else _memory(gpu_memory), draft_tokens, adaptive)
+    return Options(
+        _device(device),
+        None if gpu_memory is None else _memory(gpu_memory),
+        draft_tokens,
+        adaptive,
+        prefix_cache,
+        history_drafts,
+    )
 
 
 def _device(name: str) -> Device:

@@ -14,15 +14,17 @@ from recipec._sources import bundle_for
 from recipec.runtime import engine as runtime
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.devices import local_target
-from recipec.runtime.messages import Cancel, Event, FinishReason, Options, Refused, Submit
+from recipec.runtime.messages import Cancel, Event, FinishReason, Logprobs, Options, Refused
 from recipec.runtime.validate import validate_bundle
 from recipec.schema.errors import RecipecError, RequestError
 from recipec.server.answer import Answer, Chunk
+from recipec.server.grammars import Grammar
 from recipec.server.messages import Message
 from recipec.server.notices import warn_of_lowered_context
+from recipec.server.structure import structure_of
 from recipec.server.text import Prompt, Text
 
-__all__ = ["Chunk", "Engine", "Generation", "compile", "load", "validate"]
+__all__ = ["Chunk", "Engine", "Generation", "Logprobs", "compile", "load", "validate"]
 
 _Path = str | os.PathLike[str]
 _Prompt = str | Sequence[int] | Sequence[Message]
@@ -34,6 +36,7 @@ def compile(
     *,
     targets: Sequence[str] | None = None,
     draft_tokens: int | None = None,
+    adaptive: bool | None = None,
     mtp_only: bool = False,
     speculative_token_capacity: int | None = None,
     progress: bool = True,
@@ -48,6 +51,7 @@ def compile(
         mtp_only=mtp_only,
         speculative_token_capacity=speculative_token_capacity,
         draft_tokens=draft_tokens,
+        adaptive=adaptive,
         progress=progress,
     )
     return compiled.path
@@ -65,10 +69,12 @@ def load(
     gpu_memory: float | str | None = None,
     draft_tokens: int | None = None,
     adaptive: bool | None = None,
+    prefix_cache: bool = True,
+    history_drafts: bool = False,
     chat_template: _Path | None = None,
 ) -> "Engine":
     """Loads a bundle. A recipe, a Hub id or a checkpoint folder is compiled first, in a child process."""
-    options = engine_options(device, gpu_memory, draft_tokens, adaptive)
+    options = engine_options(device, gpu_memory, draft_tokens, adaptive, prefix_cache, history_drafts)
     bundle = Bundle.open(bundle_for(source, device))
     return Engine(bundle, options, None if chat_template is None else Path(chat_template))
 
@@ -81,6 +87,9 @@ class Generation:
     token_ids: tuple[int, ...]
     finish_reason: FinishReason
     rounds: tuple[Chunk, ...]  # every chunk but prefill's
+    logprobs: tuple[Logprobs, ...]  # one to a token, if they were asked for
+    prompt_logprobs: tuple[Logprobs, ...]  # one to each prompt token after the first, if they were asked for
+    cached_tokens: int  # prompt tokens that came from the prefix cache
 
     @classmethod
     def _of(cls, chunks: Sequence[Chunk]) -> Self:
@@ -90,6 +99,9 @@ class Generation:
             tuple(token for chunk in chunks for token in chunk.token_ids),
             chunks[-1].finish_reason,
             tuple(chunk for chunk in chunks if chunk.width),
+            tuple(entry for chunk in chunks for entry in chunk.logprobs),
+            chunks[0].prompt_logprobs,
+            chunks[0].cached_tokens,
         )
 
 
@@ -102,7 +114,7 @@ class Engine:
         self._started = self._runtime.started
         self._numbers = itertools.count()
         self._inboxes: dict[int, tuple[Answer, deque[Chunk | RequestError]]] = {}
-        self._abandoned: list[int] = []
+        self._cancels: list[Cancel] = []
         warn_of_lowered_context(bundle.manifest, self._started)
 
     @property
@@ -119,6 +131,7 @@ class Engine:
         prompt: _Prompt,
         *,
         stop: str | Sequence[str] | None = None,
+        structured_outputs: Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         **sampling: Any,
     ) -> Generator[Chunk, None, None]:
@@ -128,11 +141,14 @@ class Engine:
         """
         self._open_runtime()
         prepared = self._prepared(prompt, chat_template_kwargs or {})
-        [answer] = self._text.answers(prepared, sampling, self._started, stop)
-        return self._chunks(answer)
+        structure = structure_of(prepared.reasoning, structured_outputs=structured_outputs)
+        [answer] = self._text.answers(prepared, sampling, self._started, structure, stop)
+        grammar = self._text.grammars(structure.param).compile(structure) if structure.needs_grammar else None
+        return self._chunks(answer, grammar)
 
     def close(self) -> None:
         """Frees the device."""
+        self._text.close()
         if self._runtime is not None:
             self._runtime.close()
             self._runtime = None
@@ -158,12 +174,12 @@ class Engine:
         except TypeError:
             raise RequestError("the prompt must be a string, token ids or chat messages", "prompt") from None
 
-    def _chunks(self, answer: Answer) -> Generator[Chunk, None, None]:
+    def _chunks(self, answer: Answer, grammar: Grammar | None) -> Generator[Chunk, None, None]:
         request = next(self._numbers)
         inbox: deque[Chunk | RequestError] = deque()
         self._inboxes[request] = answer, inbox
         try:
-            self._open_runtime().send(Submit(request, answer.prompt, answer.sampling))
+            self._settled_runtime().send(answer.submission(request, grammar))
             while inbox or request in self._inboxes:
                 if not inbox:
                     self._step()
@@ -176,14 +192,18 @@ class Engine:
 
     def _abandon(self, request: int) -> None:
         # The garbage collector may close a stream in the middle of a step, so the cancel waits for the next one.
-        if self._inboxes.pop(request, None):
-            self._abandoned.append(request)
+        if awaiting := self._inboxes.pop(request, None):
+            self._cancels.append(awaiting[0].cancellation(request))
+
+    def _settled_runtime(self) -> runtime.Engine:
+        """The runtime, once it knows of every request that has ended."""
+        engine = self._open_runtime()
+        while self._cancels:
+            engine.send(self._cancels.pop())
+        return engine
 
     def _step(self) -> None:
-        engine = self._open_runtime()
-        while self._abandoned:
-            engine.send(Cancel(self._abandoned.pop()))
-        for event in engine.step():
+        for event in self._settled_runtime().step():
             self._deliver(event)
 
     def _deliver(self, event: Event) -> None:
@@ -195,4 +215,4 @@ class Engine:
         )
         inbox.append(arrival)
         if isinstance(arrival, RequestError) or arrival.finish_reason:
-            self._abandon(event.request)  # a stop string is news to the engine; any other end makes this a no-op
+            self._abandon(event.request)

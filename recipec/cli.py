@@ -67,7 +67,12 @@ def _compile(
     draft_tokens: flags.DraftTokens = None,
     no_mtp: flags.NoMtp = False,
     adaptive: Annotated[
-        bool | None, Option("--mtp-adaptive-verification/--no-mtp-adaptive-verification", hidden=True)
+        bool | None,
+        Option(
+            *flags.ADAPTIVE_NAMES,
+            help="The bundle's own policy: adaptive, or always the widest. Default: the recipe's.",
+            show_default=False,
+        ),
     ] = None,
     mtp_only: Annotated[bool, Option("--mtp-only", help="Leave out the graphs of ordinary decoding.")] = False,
     speculative_token_capacity: Annotated[
@@ -78,17 +83,13 @@ def _compile(
     """Compile a recipe to a bundle, and print the bundle's folder."""
     from recipec.api import compile
 
-    if adaptive is not None:
-        raise RecipecError(
-            "compile takes the default policy from the recipe's drafter.fixed_width; set that, "
-            "or give --[no-]mtp-adaptive-verification to run or serve"
-        )
     try:
         bundle = compile(
             source,
             output,
             targets=targets,
             draft_tokens=flags.draft_limit(draft_tokens, no_mtp),
+            adaptive=adaptive,
             mtp_only=mtp_only,
             speculative_token_capacity=speculative_token_capacity,
         )
@@ -123,11 +124,12 @@ def _run(
     no_mtp: flags.NoMtp = False,
     adaptive: flags.Adaptive = None,
     history_drafts: flags.HistoryDrafts = False,
-    prefix_cache: flags.PrefixCache = False,
+    prefix_cache: flags.PrefixCache = True,
 ) -> None:
     """Stream one answer, then print its speed and acceptance."""
-    flags.refuse_unimplemented(history_drafts, prefix_cache)
-    options = engine_options(device, gpu_memory, flags.draft_limit(draft_tokens, no_mtp), adaptive)
+    options = engine_options(
+        device, gpu_memory, flags.draft_limit(draft_tokens, no_mtp), adaptive, prefix_cache, history_drafts
+    )
 
     from recipec._run import print_answer, read_prompt
     from recipec.api import Engine
@@ -164,6 +166,9 @@ def _serve(
     max_queue: Annotated[
         int, Option(min=0, metavar="N", help="Answers that may wait for a slot; more get a 429.")
     ] = 1024,
+    engine_timeout: Annotated[
+        int, Option(min=1, metavar="SECONDS", help="How long a busy engine may stay silent before it counts as failed.")
+    ] = 600,
     chat_template: flags.ChatTemplate = None,
     device: flags.Device = "auto",
     gpu_memory: flags.GpuMemory = None,
@@ -171,14 +176,15 @@ def _serve(
     no_mtp: flags.NoMtp = False,
     adaptive: flags.Adaptive = None,
     history_drafts: flags.HistoryDrafts = False,
-    prefix_cache: flags.PrefixCache = False,
+    prefix_cache: flags.PrefixCache = True,
 ) -> None:
     """Serve the OpenAI API."""
     from recipec.runtime.process import EngineProcess
     from recipec.server.port import Port
 
-    flags.refuse_unimplemented(history_drafts, prefix_cache)
-    options = engine_options(device, gpu_memory, flags.draft_limit(draft_tokens, no_mtp), adaptive)
+    options = engine_options(
+        device, gpu_memory, flags.draft_limit(draft_tokens, no_mtp), adaptive, prefix_cache, history_drafts
+    )
     if api_key == "":
         raise RecipecError("--api-key is empty; give a key, or leave the flag out")
     with closing(Port(host, port)) as claimed:
@@ -186,7 +192,9 @@ def _serve(
         with closing(EngineProcess(folder, options)) as process:
             from recipec.server.serve import Settings, serve  # only now, so that this import overlaps the engine's
 
-            serve(folder, process, claimed, Settings(served_model_name, chat_template, api_key, max_queue))
+            serve(
+                folder, process, claimed, Settings(served_model_name, chat_template, api_key, max_queue, engine_timeout)
+            )
 
 
 @app.command("validate")

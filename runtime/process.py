@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from recipec.runtime.channel import Channel
-from recipec.runtime.messages import Event, Options, Started
+from recipec.runtime.messages import Event, Options, Started, Status
 from recipec.schema.errors import DeviceError, RecipecError
 
 _EXIT_SECONDS = 5.0
@@ -32,18 +32,18 @@ class EngineProcess:
         self.channel = Channel(ours)
         self.channel.send((bundle, options))
 
-    def wait_until_started(self) -> Started:
+    def wait_until_started(self) -> tuple[Started, Status]:
         try:
             [outcome] = self.channel.wait_for_messages()
         except EOFError:
             raise self._death() from None
         if isinstance(outcome, RecipecError):
             raise outcome
-        assert isinstance(outcome, Started)
+        started, status = outcome
         self._started = True
-        return outcome
+        return started, status
 
-    def events(self) -> Iterator[Event]:
+    def events(self) -> Iterator[Event | Status]:
         """The events that have arrived, without blocking. Raises the engine's fault if it has had one."""
         try:
             messages = self.channel.receive()

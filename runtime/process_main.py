@@ -4,13 +4,17 @@ import os
 import socket
 import sys
 import threading
+import time
 from contextlib import closing, suppress
 from typing import NoReturn
 
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.channel import Channel
 from recipec.runtime.engine import Engine
+from recipec.runtime.messages import Event, Status
 from recipec.schema.errors import RecipecError
+
+_STATUS_SECONDS = 0.05  # between the reports of a busy engine, which also show that it is alive
 
 
 def main() -> None:
@@ -20,7 +24,7 @@ def main() -> None:
         [(folder, options)] = channel.wait_for_messages()
         try:
             with closing(Engine(Bundle.open(folder), options)) as engine:
-                channel.send(engine.started)
+                channel.send((engine.started, engine.status()))
                 _drive(engine, channel)
         except RecipecError as error:
             channel.send(error)
@@ -31,11 +35,16 @@ def main() -> None:
 
 
 def _drive(engine: Engine, channel: Channel) -> NoReturn:
+    reported = 0.0
     while True:
         for command in channel.receive() if engine.busy else channel.wait_for_messages():
             engine.send(command)
-        if engine.busy and (events := engine.step()):
-            channel.send(events)
+        news: list[Event | Status] = [*engine.step()] if engine.busy else []
+        if not engine.busy or time.monotonic() - reported >= _STATUS_SECONDS:
+            news.append(engine.status())
+            reported = time.monotonic()
+        if news:
+            channel.send(news)
         else:
             channel.flush()
 

@@ -1,9 +1,10 @@
 """One request's answer: the engine's events as text, cut at a stop string."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
-from recipec.runtime.messages import Emitted, FinishReason, Sampling
+from recipec.runtime.constraint import Constraint
+from recipec.runtime.messages import Cancel, Emitted, FinishReason, Logprobs, Sampling, Submit
 from recipec.server.stops import StopStrings
 from recipec.server.tokenizer import Detokenizer
 
@@ -18,6 +19,10 @@ class Chunk:
     drafts: tuple[int, ...]  # offered
     accepted: int  # how many of `token_ids` were drafts
     finish_reason: FinishReason | None
+    text_offsets: tuple[int, ...]  # where each token starts in the whole answer's text, in characters
+    logprobs: tuple[Logprobs, ...]  # one to a token, if they were asked for
+    prompt_logprobs: tuple[Logprobs, ...]  # in the first chunk: one to each prompt token after the first
+    cached_tokens: int  # in the first chunk: prompt tokens that came from the prefix cache
 
 
 class Answer:
@@ -29,16 +34,25 @@ class Answer:
         self.prompt = tuple(prompt)
         self.sampling = sampling
         self.generated = 0
+        self._characters = 0
         self._detokenizer = detokenizer
         self._stops = stops
 
+    def submission(self, request: int, constraint: Callable[[], Constraint] | None) -> Submit:
+        return Submit(request, self.prompt, runnable(self.sampling), constraint, provisional=self._stops.may_match)
+
+    def cancellation(self, request: int) -> Cancel:
+        """To be sent however the request ends: only then does the engine know how much of its output counts."""
+        return Cancel(request, kept=self.generated)
+
     def add(self, event: Emitted) -> Chunk:
-        """If the chunk has a finish reason and the event has none, the caller must cancel the request."""
-        text, kept = "", 0
+        if self.sampling.max_tokens == 0:
+            event = replace(event, tokens=(), finish_reason="length")
+        text, offsets = "", list[int]()
         for token in event.tokens:
-            kept += 1
+            offsets.append(self._characters)
             self.generated += 1
-            is_stop_token = event.finish_reason == "stop" and kept == len(event.tokens)
+            is_stop_token = event.finish_reason == "stop" and len(offsets) == len(event.tokens)
             if self._detokenizer and not is_stop_token:
                 text += self._shown(self._detokenizer.add(token))
             if self._stops.found:
@@ -46,8 +60,25 @@ class Answer:
         if self._detokenizer and event.finish_reason and not self._stops.found:
             text += self._shown(self._detokenizer.finish())
             text += self._stops.held
-        finish_reason = "stop" if self._stops.found else event.finish_reason
-        return Chunk(text, event.tokens[:kept], event.width, event.drafts, min(event.accepted, kept), finish_reason)
+        kept = len(offsets)
+        return Chunk(
+            text,
+            event.tokens[:kept],
+            event.width,
+            event.drafts,
+            min(event.accepted, kept),
+            "stop" if self._stops.found else event.finish_reason,
+            tuple(offsets),
+            event.logprobs[:kept],
+            event.prompt_logprobs,
+            event.cached_tokens,
+        )
 
     def _shown(self, piece: str) -> str:
+        self._characters += len(piece)
         return self._stops.add(piece, may_stop=self.generated > self.sampling.min_tokens)
+
+
+def runnable(sampling: Sampling) -> Sampling:
+    """Prefill always samples a token, so a request that only scores its prompt asks for one, which is dropped."""
+    return replace(sampling, max_tokens=1) if sampling.max_tokens == 0 else sampling

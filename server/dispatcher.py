@@ -7,12 +7,15 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 
-from recipec.runtime.messages import Cancel, Command, Event, Refused, Submit
+from recipec.runtime.messages import Command, Event, Refused, Status
 from recipec.runtime.process import EngineProcess
 from recipec.schema.errors import RecipecError, RequestError
 from recipec.server.answer import Answer, Chunk
 from recipec.server.errors import HttpError
+from recipec.server.grammars import Grammar
 from recipec.server.metrics import Metrics
+
+_WATCH_SECONDS = 1.0
 
 _log = logging.getLogger(__name__)
 
@@ -46,7 +49,7 @@ class _Open:
 class Dispatcher:
     """Reads events whether or not their clients do, so a slow client delays neither a stop string nor a neighbour."""
 
-    def __init__(self, process: EngineProcess, metrics: Metrics, capacity: int) -> None:
+    def __init__(self, process: EngineProcess, metrics: Metrics, capacity: int, patience: float) -> None:
         self._process = process
         self._metrics = metrics
         self._capacity = capacity
@@ -54,11 +57,14 @@ class Dispatcher:
         self._numbers = itertools.count()
         self._open: dict[int, _Open] = {}
         self._failure: str | None = None
-        metrics.watch_requests(running=self._running, waiting=lambda: len(self._open) - self._running())
+        self._patience = patience  # seconds for which an engine with work to do may stay silent
+        self._silent_since = time.monotonic()
+        metrics.watch_open_requests(lambda: len(self._open))
 
     def attach(self) -> None:
         """Starts to listen to the engine, on the running event loop."""
         asyncio.get_running_loop().add_reader(self._process.channel, self._read)
+        self._watch()
 
     def check_health(self) -> None:
         if self._failure is not None:
@@ -71,15 +77,17 @@ class Dispatcher:
         if self._held + answers > self._capacity:
             raise HttpError(429, f"the queue is full: the limit is {self._capacity} open answers", code="queue_full")
 
-    def submit(self, answers: Sequence[Answer]) -> Job:
+    def submit(self, answers: Sequence[Answer], grammar: Grammar | None) -> Job:
         """The caller must `release` the job, however it ends."""
         self.check_room(len(answers))
         job = Job([next(self._numbers) for _ in answers])
         self._held += len(answers)
         now = time.monotonic()
+        if not self._open:
+            self._silent_since = now
         for choice, (request, answer) in enumerate(zip(job.requests, answers, strict=True)):
             self._open[request] = _Open(job, choice, answer, now, now)
-            self._send(Submit(request, answer.prompt, answer.sampling))
+            self._send(answer.submission(request, grammar))
         return job
 
     def release(self, job: Job) -> None:
@@ -87,7 +95,6 @@ class Dispatcher:
         for request in job.requests:
             if request in self._open:
                 self._end(request, "abort")
-                self._send(Cancel(request))
 
     def fail(self, reason: str) -> None:
         """Ends every open request with a 503, and refuses all later ones."""
@@ -96,8 +103,13 @@ class Dispatcher:
         for request in list(self._open):
             self._end(request, "error").job.inbox.put_nowait(_unavailable(reason))
 
-    def _running(self) -> int:
-        return sum(entry.answer.generated > 0 for entry in self._open.values())
+    def _watch(self) -> None:
+        """A hung device reports no fault, so silence has to count as one."""
+        if self._open and time.monotonic() - self._silent_since > self._patience:
+            reason = f"the engine has failed: it has not answered for {self._patience:g} seconds"
+            _log.error(reason)
+            self.fail(reason)
+        asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._watch)
 
     def _send(self, command: Command) -> None:
         self._process.channel.send(command)
@@ -110,9 +122,12 @@ class Dispatcher:
             asyncio.get_running_loop().remove_writer(self._process.channel)
 
     def _read(self) -> None:
+        self._silent_since = time.monotonic()
         try:
             for event in self._process.events():
-                if event.request in self._open:  # a cancelled request may still have rounds in flight
+                if isinstance(event, Status):
+                    self._metrics.record_status(event)
+                elif event.request in self._open:  # a cancelled request may still have rounds in flight
                     self._deliver(event)
         except Exception as error:  # whatever it was, events are lost, and their requests would wait for ever
             _log.error("the engine has failed: %s", error, exc_info=not isinstance(error, RecipecError))
@@ -128,16 +143,16 @@ class Dispatcher:
         if chunk.width == 0:
             self._metrics.record_prefill(chunk, len(entry.answer.prompt), now - entry.submitted)
         else:
-            self._metrics.record_round(chunk, event.seconds, now - entry.heard)
+            self._metrics.record_round(chunk, event.draft_sources, event.seconds, now - entry.heard)
         entry.heard = now
         entry.job.inbox.put_nowait((entry.choice, chunk))
         if chunk.finish_reason:
             self._end(event.request, chunk.finish_reason)
-            if not event.finish_reason:
-                self._send(Cancel(event.request))
 
     def _end(self, request: int, reason: str) -> _Open:
         entry = self._open.pop(request)
+        if self._failure is None:
+            self._send(entry.answer.cancellation(request))
         self._metrics.record_end(reason, time.monotonic() - entry.submitted)
         return entry
 

@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
 from typing import Any
 
 from starlette.requests import Request
@@ -23,9 +25,20 @@ from recipec.server.fields import (
     parse_body,
     unsupported,
 )
-from recipec.server.replies import ChatReply, CompletionReply, Reply
+from recipec.server.grammars import Grammar
+from recipec.server.logprobs import LogprobsWriter
+from recipec.server.replies import ChatReply, CompletionReply, Echo, Reply
+from recipec.server.structure import Structure, structure_of
 from recipec.server.text import Prompt, Text
+from recipec.server.tools import DEFAULT_FORM, tool_use
 from recipec.server.transport import EventStream, read_body, while_connected
+
+
+@dataclass(frozen=True)
+class _Prepared:
+    answers: list[Answer]
+    structure: Structure
+    reply: Reply
 
 
 class Endpoints:
@@ -38,16 +51,17 @@ class Endpoints:
         self._started = started
         self._dispatcher = dispatcher
         self._created = int(time.time())
+        self._grammar_thread = ThreadPoolExecutor(1)  # its own, so that slow grammars hold up only other new grammars
 
     async def completions(self, request: Request) -> Response:
         body = await self._read(CompletionBody, request)
         self._dispatcher.check_room(len(body.prompts()) * body.n)
-        return await self._generate(request, body, *await asyncio.to_thread(self._prepare_completion, body))
+        return await self._generate(request, body, await asyncio.to_thread(self._prepare_completion, body))
 
     async def chat(self, request: Request) -> Response:
         body = await self._read(ChatBody, request)
         self._dispatcher.check_room(body.n)
-        return await self._generate(request, body, *await asyncio.to_thread(self._prepare_chat, body))
+        return await self._generate(request, body, await asyncio.to_thread(self._prepare_chat, body))
 
     async def tokenize(self, request: Request) -> Response:
         tokens = (await asyncio.to_thread(self._tokenized, await self._read(TokenizeBody, request))).tokens
@@ -93,40 +107,69 @@ class Endpoints:
         if body.prompt is not None and body.messages is None:
             return self._text.plain_prompt(body.prompt, body.add_special_tokens is not False)
         if body.messages is not None and body.prompt is None:
-            return self._text.chat_prompt(body.messages, body.template_variables(), body.add_special_tokens is True)
+            tool_use(body.tools, "none", True, DEFAULT_FORM)  # checks them
+            return self._text.chat_prompt(
+                body.messages, body.template_variables(), body.add_special_tokens is True, body.tools
+            )
         raise RequestError("give either prompt or messages", "prompt")
 
-    def _prepare_completion(self, body: CompletionBody) -> tuple[list[Answer], Reply]:
+    def _prepare_completion(self, body: CompletionBody) -> _Prepared:
+        structure = structure_of(None, None, body.response_format, body.structured_outputs)
         prompts = [self._text.plain_prompt(given, body.add_special_tokens) for given in body.prompts()]
-        answers = self._answers(body, prompts)
+        answers = self._answers(body, prompts, structure)
+        logprobs = self._logprobs_writer(answers)
         echoes = [
-            given if isinstance(given, str) else self._text.tokenizer("echo").decode(given)
-            for given in (body.prompts() if body.echo else ())
+            self._echo(given, prompt, with_offsets=logprobs is not None)
+            for given, prompt in zip(body.prompts(), prompts, strict=True)
+            if body.echo
         ]
-        body.return_token_ids |= not self._text.has_tokenizer  # the ids are then the only answer there is
-        return answers, CompletionReply(self._name, body, [prompt.tokens for prompt in prompts], echoes)
+        body.return_token_ids |= not self._text.optional_tokenizer  # the ids are then the only answer there is
+        reply = CompletionReply(self._name, body, [prompt.tokens for prompt in prompts], logprobs, echoes)
+        return _Prepared(answers, structure, reply)
 
-    def _prepare_chat(self, body: ChatBody) -> tuple[list[Answer], Reply]:
+    def _prepare_chat(self, body: ChatBody) -> _Prepared:
         if body.echo:
             raise unsupported("echo")
-        prompt = self._text.chat_prompt(body.messages, body.template_variables(), body.add_special_tokens)
-        return self._answers(body, [prompt]), ChatReply(self._name, body, [prompt.tokens])
+        form = self._text.call_form(has_tools=bool(body.tools))
+        use = tool_use(body.tools, body.tool_choice, body.parallel_tool_calls, form)
+        prompt = self._text.chat_prompt(body.messages, body.template_variables(), body.add_special_tokens, body.tools)
+        structure = structure_of(prompt.reasoning, use, body.response_format, body.structured_outputs)
+        answers = self._answers(body, [prompt], structure)
+        reply = ChatReply(self._name, body, prompt.tokens, self._logprobs_writer(answers), structure)
+        return _Prepared(answers, structure, reply)
 
-    def _answers(self, body: GenerationBody, prompts: Sequence[Prompt]) -> list[Answer]:
+    def _answers(self, body: GenerationBody, prompts: Sequence[Prompt], structure: Structure) -> list[Answer]:
         settings = body.settings()
         return [
             answer
             for prompt in prompts
             for answer in self._text.answers(
-                prompt, settings, self._started, body.stop, body.skip_special_tokens, body.n
+                prompt, settings, self._started, structure, body.stop, body.skip_special_tokens, body.n
             )
         ]
 
-    async def _generate(self, request: Request, body: GenerationBody, answers: list[Answer], reply: Reply) -> Response:
-        job = self._dispatcher.submit(answers)
+    def _logprobs_writer(self, answers: Sequence[Answer]) -> LogprobsWriter | None:
+        return None if answers[0].sampling.logprobs is None else LogprobsWriter(self._text.optional_tokenizer)
+
+    def _echo(self, given: str | list[int], prompt: Prompt, with_offsets: bool) -> Echo:
+        if not (tokenizer := self._text.optional_tokenizer):
+            return Echo("", [0] * len(prompt.tokens))
+        text = given if isinstance(given, str) else tokenizer.decode(given)
+        return Echo(text, tokenizer.offsets(prompt.tokens, text) if with_offsets else ())
+
+    async def _grammar(self, request: Request, structure: Structure) -> Grammar | None:
+        if not structure.needs_grammar:
+            return None
+        grammars = self._text.grammars(structure.param)
+        return grammars.remembered(structure) or await while_connected(
+            request, asyncio.get_running_loop().run_in_executor(self._grammar_thread, grammars.compile, structure)
+        )
+
+    async def _generate(self, request: Request, body: GenerationBody, prepared: _Prepared) -> Response:
+        job = self._dispatcher.submit(prepared.answers, await self._grammar(request, prepared.structure))
         if body.stream:
-            return EventStream(reply.streamed(job), on_end=lambda: self._dispatcher.release(job))
+            return EventStream(prepared.reply.streamed(job), on_end=lambda: self._dispatcher.release(job))
         try:
-            return JSONResponse(await while_connected(request, reply.whole(job)))
+            return Response(await while_connected(request, prepared.reply.whole(job)), media_type="application/json")
         finally:
             self._dispatcher.release(job)

@@ -2,17 +2,18 @@
 
 import dataclasses
 import logging
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 from pydantic_core import from_json
 
 from recipec.runtime.messages import Sampling
 from recipec.schema.errors import RequestError
+from recipec.schema.records import MAX_LOGPROBS
 
 MAX_CHOICES = 128  # of one prompt
 
-# Fields that would change the answer and are not honoured, each with the values at which it changes nothing.
+# Fields that would change the answer, each with the values at which it does not. A body that lacks one refuses it.
 _REFUSED: dict[str, tuple[object, ...]] = {
     "allowed_token_ids": (),
     "audio": (),
@@ -28,14 +29,11 @@ _REFUSED: dict[str, tuple[object, ...]] = {
     "guided_json": (),
     "guided_regex": (),
     "include_stop_str_in_output": (False,),
-    "length_penalty": (1, 1.0),
+    "length_penalty": (1,),
     "logits_processors": ([],),
-    "logprobs": (False,),
     "modalities": (["text"],),
     "prompt_embeds": (),
     "prompt_logprobs": (),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": ({},),
     "suffix": ("",),
     "tool_choice": ("none", "auto"),
     "tools": ([],),
@@ -104,11 +102,15 @@ class GenerationBody(Body):
     return_token_ids: bool = False
     skip_special_tokens: bool = True
     echo: bool = False
+    response_format: dict[str, Any] | None = None
+    structured_outputs: dict[str, Any] | None = None
 
     def settings(self) -> dict[str, Any]:
         settings = self.model_dump(include={field.name for field in dataclasses.fields(Sampling)})
         if self.max_completion_tokens is not None:
             settings["max_tokens"] = self.max_completion_tokens
+        if settings["max_tokens"] == 0 and not self.echo:
+            raise RequestError("max_tokens is 0; it must be at least 1, unless echo is set", "max_tokens")
         return settings
 
 
@@ -117,6 +119,13 @@ class CompletionBody(GenerationBody):
         description="a string, a list of token ids, or a list of either"
     )
     add_special_tokens: bool = True
+    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | Literal[False] | None = Field(
+        None, description=f"a whole number from 0 to {MAX_LOGPROBS}"
+    )
+
+    def settings(self) -> dict[str, Any]:
+        alternatives = None if self.logprobs is False else self.logprobs
+        return super().settings() | {"logprobs": alternatives, "prompt_logprobs": alternatives if self.echo else None}
 
     def prompts(self) -> list[str | list[int]]:
         prompt: Any = self.prompt
@@ -127,6 +136,7 @@ class TemplateFields(Fields):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     reasoning_effort: str | None = None
+    tools: list[dict[str, Any]] = Field(default_factory=list)
 
     def template_variables(self) -> dict[str, Any]:
         named = self.model_dump(include={"add_generation_prompt", "reasoning_effort"}, exclude_none=True)
@@ -136,6 +146,15 @@ class TemplateFields(Fields):
 class ChatBody(GenerationBody, TemplateFields):
     messages: list[dict[str, Any]]
     add_special_tokens: bool = False
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    tool_choice: str | dict[str, Any] = Field("auto", description="a string or an object")
+    parallel_tool_calls: bool = True
+
+    def settings(self) -> dict[str, Any]:
+        if self.top_logprobs and not self.logprobs:
+            raise RequestError("top_logprobs needs logprobs to be true", "top_logprobs")
+        return super().settings() | {"logprobs": self.top_logprobs if self.logprobs else None}
 
 
 class TokenizeBody(Body, TemplateFields):
@@ -160,11 +179,12 @@ def parse_body(kind: type[B], data: bytes) -> B:
         raise RequestError("the body must be a JSON object")
     given = {name: value for name, value in document.items() if value is not None}
     for name, value in given.items():
+        if name in kind.model_fields or name in _HARMLESS:
+            continue
         if name in _REFUSED:
-            # Compared by type too, since `logprobs: 0` asks for something and `logprobs: false` does not.
-            if not any(type(value) is type(neutral) and value == neutral for neutral in _REFUSED[name]):
+            if value not in _REFUSED[name]:
                 raise unsupported(name)
-        elif name not in kind.model_fields and name not in _HARMLESS:
+        else:
             _log_once(name[:100])
     try:
         return kind.model_validate(given)

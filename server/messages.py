@@ -12,11 +12,14 @@ Turn = dict[str, Any]
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
-def readings(messages: Sequence[Message]) -> Iterator[list[Turn]]:
-    """The conversation as it was given, then ever plainer forms of it, for a template that refuses the last."""
+def turns_of(messages: Sequence[Message]) -> list[Turn]:
     if not messages:
         raise RequestError("messages is empty", "messages")
-    turns = [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+
+
+def readings(turns: list[Turn]) -> Iterator[list[Turn]]:
+    """The conversation as it was given, then ever plainer forms of it, for a template that refuses the last."""
     yield turns
     for simplify in (_drop_broken_arguments, _fold_later_system_turns, _fold_system_turns):
         if (simpler := simplify(turns)) != turns:

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import signal
 import socket
+from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
 from types import FrameType
@@ -32,6 +33,7 @@ class Settings:
     chat_template: Path | None
     api_key: str | None
     max_queue: int  # answers beyond the engine's concurrency
+    engine_timeout: float  # seconds
 
 
 def serve(folder: Path, process: EngineProcess, port: Port, settings: Settings) -> None:
@@ -42,9 +44,10 @@ def serve(folder: Path, process: EngineProcess, port: Port, settings: Settings) 
     checkpoint = bundle.manifest.checkpoints.get("target")
     metrics = Metrics(name)
 
-    started = process.wait_until_started()
+    started, status = process.wait_until_started()
+    metrics.record_status(status)
     warn_of_lowered_context(bundle.manifest, started)
-    dispatcher = Dispatcher(process, metrics, started.concurrency + settings.max_queue)
+    dispatcher = Dispatcher(process, metrics, started.concurrency + settings.max_queue, settings.engine_timeout)
     endpoints = Endpoints(name, checkpoint.source if checkpoint else name, text, started, dispatcher)
     config = uvicorn.Config(
         create_app(endpoints, metrics, settings.api_key),
@@ -56,7 +59,8 @@ def serve(folder: Path, process: EngineProcess, port: Port, settings: Settings) 
     )
     if not port.is_loopback and settings.api_key is None:
         _log.warning("anyone who can reach this port may use the model; --api-key restricts that")
-    _Server(config, dispatcher, f"Serving {name} at {port.url} ({describe_engine(started)})").run([port.listen()])
+    with closing(text):
+        _Server(config, dispatcher, f"Serving {name} at {port.url} ({describe_engine(started)})").run([port.listen()])
 
 
 class _Server(uvicorn.Server):

@@ -20,6 +20,10 @@ class StopStrings:
         self.held = ""
         self.found = False
 
+    @property
+    def may_match(self) -> bool:
+        return bool(self._stops)
+
     def add(self, piece: str, *, may_stop: bool = True) -> str:
         """Returns the text that is now safe to show. Only a stop string that ends inside `piece` counts."""
         text = self.held + piece

@@ -1,8 +1,10 @@
 """Chat templates, in the dialect of Jinja that checkpoints are written for. They are untrusted, so run sandboxed."""
 
 import json
+import logging
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, TemplateSyntaxError, nodes
@@ -11,7 +13,11 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from recipec.schema.errors import RequestError
-from recipec.server.messages import Message, readings
+from recipec.server.messages import Message, readings, turns_of
+from recipec.server.tool_prompt import with_tools_as_text
+from recipec.server.tools import DEFAULT_FORM, CallForm, call_form_of
+
+_log = logging.getLogger(__name__)
 
 
 class ChatTemplate:
@@ -22,16 +28,32 @@ class ChatTemplate:
         environment.filters["tojson"] = _to_json
         environment.globals.update(raise_exception=_refuse, strftime_now=lambda form: datetime.now().strftime(form))
         try:
-            self._template = environment.from_string(source)
+            tree = environment.parse(source)
+            self._reads_tools = any(name.name == "tools" for name in tree.find_all(nodes.Name))
+            self._template = environment.from_string(tree)
         except TemplateSyntaxError as error:
             raise RequestError(f"the chat template is wrong at line {error.lineno}: {error.message}") from None
+        self.source = source
         self._defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **special_tokens}
 
-    def render(self, messages: Sequence[Message], variables: Mapping[str, Any]) -> str:
+    @cached_property
+    def call_form(self) -> CallForm:
+        form = call_form_of(self.source) if self._reads_tools else DEFAULT_FORM
+        if form is None:
+            _log.warning("this chat template's form of tool calls is unknown; unforced calls may stay in the content")
+        return form or DEFAULT_FORM
+
+    def render(
+        self, messages: Sequence[Message], variables: Mapping[str, Any], tools: Sequence[Mapping[str, Any]] = ()
+    ) -> str:
         if "messages" in variables:
             raise RequestError("chat_template_kwargs may not set messages", "chat_template_kwargs")
-        faults = []
-        for turns in readings(messages):
+        given, faults = turns_of(messages), []
+        if tools and self._reads_tools:
+            variables = {**variables, "tools": tools}
+        elif tools:
+            given = with_tools_as_text(given, tools)
+        for turns in readings(given):
             try:
                 return self._template.render({**self._defaults, **variables, "messages": turns})
             except Exception as error:  # a template is a program, and can fail in any way

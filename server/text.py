@@ -7,22 +7,27 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from recipec.runtime.admission import check_request
+from recipec.runtime.admission import check_constrained, check_request
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.messages import Sampling, Started
 from recipec.schema.errors import RecipecError, RequestError
 from recipec.schema.manifest import CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_FILE
-from recipec.server.answer import Answer
+from recipec.server.answer import Answer, runnable
+from recipec.server.grammars import Grammars, Vocabulary
 from recipec.server.messages import Message
+from recipec.server.reasoning import Reasoning, reasoning_after
 from recipec.server.stops import StopStrings
+from recipec.server.structure import Structure
 from recipec.server.template import ChatTemplate
 from recipec.server.tokenizer import Detokenizer, Tokenizer
+from recipec.server.tools import DEFAULT_FORM, CallForm
 
 
 @dataclass(frozen=True)
 class Prompt:
     tokens: Sequence[int]
     is_chat: bool = False  # its answer is a new text, where any other prompt's continues it
+    reasoning: Reasoning | None = None
 
 
 class Text:
@@ -35,6 +40,7 @@ class Text:
         self._special_tokens = json.loads(read(SPECIAL_TOKENS_FILE) or "{}")
         self._template_source = (read(CHAT_TEMPLATE_FILE) or b"").decode()
         self._sampling_defaults: Mapping[str, Any] = bundle.manifest.serving.sampling_defaults
+        self._grammars = _grammars_for(bundle) if definition else None
         if chat_template is not None:
             try:
                 self._template = ChatTemplate(chat_template.read_text("utf-8"), self._special_tokens)
@@ -43,9 +49,21 @@ class Text:
             except (UnicodeDecodeError, RequestError) as error:
                 raise RecipecError(f"{chat_template}: {error}") from None
 
+    def close(self) -> None:
+        if self._grammars:
+            self._grammars.close()
+
     @property
-    def has_tokenizer(self) -> bool:
-        return self._tokenizer is not None
+    def optional_tokenizer(self) -> Tokenizer | None:
+        return self._tokenizer
+
+    def grammars(self, param: str) -> Grammars:
+        self.tokenizer(param)
+        assert self._grammars
+        return self._grammars
+
+    def call_form(self, has_tools: bool) -> CallForm:
+        return self._template.call_form if has_tools else DEFAULT_FORM
 
     def tokenizer(self, param: str) -> Tokenizer:
         """`param` is the field to blame if the bundle has none."""
@@ -70,18 +88,24 @@ class Text:
         return Prompt(prompt)
 
     def chat_prompt(
-        self, messages: Sequence[Message], variables: Mapping[str, Any], add_special_tokens: bool = False
+        self,
+        messages: Sequence[Message],
+        variables: Mapping[str, Any],
+        add_special_tokens: bool = False,
+        tools: Sequence[Mapping[str, Any]] = (),
     ) -> Prompt:
         """A template writes its own BOS, so by default the tokenizer adds none."""
         tokenizer = self.tokenizer("messages")
-        rendered = self._template.render(messages, variables)
-        return Prompt(tokenizer.encode(rendered, add_special_tokens=add_special_tokens), is_chat=True)
+        rendered = self._template.render(messages, variables, tools)
+        tokens = tokenizer.encode(rendered, add_special_tokens=add_special_tokens)
+        return Prompt(tokens, is_chat=True, reasoning=reasoning_after(rendered, self._template.source))
 
     def answers(
         self,
         prompt: Prompt,
         settings: Mapping[str, Any],
         started: Started,
+        structure: Structure,
         stop: str | Sequence[str] | None = None,
         skip_special_tokens: bool = True,
         n: int = 1,
@@ -91,15 +115,30 @@ class Text:
         if "stop_token_ids" in given:
             given["stop_token_ids"] = tuple(given["stop_token_ids"])
         sampling = Sampling(**{**self._sampling_defaults, **given})
-        check_request(prompt.tokens, sampling, started)
+        check_request(prompt.tokens, runnable(sampling), started)
+        if structure.needs_grammar:
+            _check_grammar_may_end_it(sampling, started)
         tokenizer = self.tokenizer("stop") if stop else self._tokenizer
         tokens = tuple(prompt.tokens)
+        continues = () if prompt.is_chat else tokens
         return [
             Answer(
                 tokens,
                 replace(sampling, choice=choice),
-                Detokenizer(tokenizer, () if prompt.is_chat else tokens, skip_special_tokens) if tokenizer else None,
+                Detokenizer(tokenizer, continues, skip_special_tokens, structure.markers) if tokenizer else None,
                 StopStrings(stop or ()),
             )
             for choice in range(n)
         ]
+
+
+def _grammars_for(bundle: Bundle) -> Grammars:
+    serving, record = bundle.manifest.serving, bundle.manifest.files[TOKENIZER_FILE]
+    path = bundle.locate(TOKENIZER_FILE).absolute()
+    return Grammars(Vocabulary(path, record.sha256, serving.vocabulary, serving.eos_token_ids))
+
+
+def _check_grammar_may_end_it(sampling: Sampling, started: Started) -> None:
+    check_constrained(sampling, started)
+    if not set(sampling.stop_token_ids) <= set(started.eos_token_ids):
+        raise RequestError("stop_token_ids other than EOS cannot be combined with structured output", "stop_token_ids")

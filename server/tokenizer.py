@@ -1,5 +1,7 @@
 """Text to tokens, and tokens back to text as they arrive."""
 
+import itertools
+import re
 from collections.abc import Sequence
 
 import tokenizers
@@ -9,6 +11,12 @@ from recipec.schema.errors import BundleError, RequestError
 _UNFINISHED = "\ufffd"  # what the bytes of an unfinished character decode to
 _CHARACTER_TOKENS = 4  # the most that one UTF-8 character can span
 _LONG_WAIT = 16  # tokens
+
+# A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from U+0100 on.
+_PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+_BYTE_OF = {chr(byte): byte for byte in _PRINTABLE} | {
+    chr(0x100 + rank): byte for rank, byte in enumerate(sorted(set(range(0x100)).difference(_PRINTABLE)))
+}
 
 
 class Tokenizer:
@@ -21,7 +29,8 @@ class Tokenizer:
         self._tokenizer.no_truncation()
         self._tokenizer.no_padding()
         added = self._tokenizer.get_added_tokens_decoder()
-        self._special = frozenset(token for token, entry in added.items() if entry.special)
+        self._special = {token: entry.content for token, entry in added.items() if entry.special}
+        self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         try:
@@ -35,9 +44,34 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
-    def shows(self, token: int, skip_special_tokens: bool) -> bool:
-        """Whether a token adds to the text. A model may have more ids than its tokenizer."""
-        return self._tokenizer.id_to_token(token) is not None and not (skip_special_tokens and token in self._special)
+    def shows(self, token: int, skip_special_tokens: bool, markers: Sequence[str] = ()) -> bool:
+        """Whether a token adds to the text, as those of `markers` do. A model may have more ids than its tokenizer."""
+        if skip_special_tokens and token in self._special:
+            return any(self._special[token] in marker for marker in markers)
+        return self._tokenizer.id_to_token(token) is not None
+
+    def bytes_of(self, token: int) -> bytes:
+        """What a token adds in the middle of a text, which may be part of a character."""
+        if token not in self._bytes:
+            self._bytes[token] = self._find_bytes(token)
+        return self._bytes[token]
+
+    def offsets(self, tokens: Sequence[int], text: str) -> list[int]:
+        """Where each token starts in `text`, which may lack the special tokens that were added at its ends."""
+        detokenizer = Detokenizer(self, skip_special_tokens=False)
+        pieces = [detokenizer.add(token) for token in tokens]
+        lead = max(0, "".join(pieces).find(text))
+        starts = itertools.accumulate(map(len, pieces[:-1]), initial=-lead)
+        return [min(max(start, 0), len(text)) for start in starts]
+
+    def _find_bytes(self, token: int) -> bytes:
+        alone, entry = self.decode([token]), self._tokenizer.id_to_token(token) or ""
+        if _UNFINISHED in alone:
+            if fallback := re.fullmatch(r"<0x([0-9A-F]{2})>", entry):
+                return bytes.fromhex(fallback[1])
+            if all(character in _BYTE_OF for character in entry):
+                return bytes(_BYTE_OF[character] for character in entry)
+        return self.decode([token, token]).removeprefix(alone).encode()  # the first may lose its opening space
 
 
 class Detokenizer:
@@ -47,16 +81,23 @@ class Detokenizer:
     opens a text. So new tokens are decoded behind the last settled ones, whose text is then taken off.
     """
 
-    def __init__(self, tokenizer: Tokenizer, continues: Sequence[int] = (), skip_special_tokens: bool = True) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        continues: Sequence[int] = (),
+        skip_special_tokens: bool = True,
+        markers: Sequence[str] = (),
+    ) -> None:
         self._tokenizer = tokenizer
         self._skip_special_tokens = skip_special_tokens
+        self._markers = markers
         self._waiting: list[int] = []
         tail = [token for token in continues[-_LONG_WAIT:] if tokenizer.shows(token, skip_special_tokens)]
         endings = (tail[-length:] for length in range(1, _CHARACTER_TOKENS + 1))
         self._settled = next((ending for ending in endings if _UNFINISHED not in tokenizer.decode(ending)), [])
 
     def add(self, token: int) -> str:
-        if not self._tokenizer.shows(token, self._skip_special_tokens):
+        if not self._tokenizer.shows(token, self._skip_special_tokens, self._markers):
             return ""
         self._waiting.append(token)
         text = self._text_of(self._waiting)

@@ -4,16 +4,18 @@ import asyncio
 import json
 import secrets
 from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import StreamingResponse
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from recipec.schema.errors import RequestError
 from recipec.server.errors import HttpError, error_body
 
 MAX_BODY_BYTES = 8 << 20
+MAX_STALL_SECONDS = 60  # for which a stream waits for a client that has stopped reading
 
 T = TypeVar("T")
 
@@ -58,8 +60,13 @@ class EventStream(StreamingResponse):
         self._on_end = on_end
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def send_or_give_up(message: Message) -> None:
+            async with asyncio.timeout(MAX_STALL_SECONDS):
+                await send(message)
+
         try:
-            await super().__call__(scope, receive, send)
+            with suppress(TimeoutError):  # uvicorn closes a connection whose response is left unfinished
+                await super().__call__(scope, receive, send_or_give_up)
         finally:
             self._on_end()
 
@@ -74,5 +81,9 @@ async def _framed(events: AsyncIterator[dict[str, Any]]) -> AsyncIterator[bytes]
 
 
 def _frame(event: dict[str, Any]) -> bytes:
-    # ASCII alone, since some clients split lines at U+2028 and its like.
-    return f"data: {json.dumps(event, separators=(',', ':'))}\n\n".encode()
+    return b"data: " + encode_json(event) + b"\n\n"
+
+
+def encode_json(document: dict[str, Any]) -> bytes:
+    # ASCII alone: some clients split lines at U+2028 and its like, and a tool call may hold half a surrogate pair.
+    return json.dumps(document, separators=(",", ":")).encode()

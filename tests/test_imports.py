@@ -53,6 +53,10 @@ def test_serving_needs_neither_torch_nor_the_compiler():
     assert not HEAVY & loaded_by("recipec.cli", "recipec.api", "recipec.server.serve", "recipec.runtime.process_main")
 
 
+def test_llguidance_waits_for_the_first_grammar():
+    assert "llguidance" not in loaded_by("recipec.api", "recipec.server.serve", "recipec.runtime.process_main")
+
+
 def test_the_package_alone_imports_nearly_nothing():
     assert {name.partition(".")[0] for name in loaded_by("recipec") - loaded_by("importlib")} == {"recipec"}
 

@@ -47,6 +47,35 @@ def test_abandoned_streams_give_their_slots_back(engine, monkeypatch):
     assert len(steps) < 100
 
 
+def test_logprobs_of_an_answer_equal_those_of_the_same_tokens_in_a_prompt(engine):
+    answer = engine.generate([1, 5, 6], logprobs=2, **TWENTY)
+    scored = engine.generate([1, 5, 6, *answer.token_ids], prompt_logprobs=0, max_tokens=0)
+    assert (scored.token_ids, scored.finish_reason) == ((), "length")
+    assert [(entry.token, len(entry.top)) for entry in answer.logprobs] == [(token, 2) for token in answer.token_ids]
+    expected = [entry.logprob for entry in scored.prompt_logprobs[2:]]
+    assert [entry.logprob for entry in answer.logprobs] == pytest.approx(expected, abs=1e-3)
+
+
+def test_structured_outputs(engine):
+    answer = engine.generate("a", structured_outputs={"choice": ["yes", "no"]})
+    assert (answer.text, answer.finish_reason) in (("yes", "stop"), ("no", "stop"))
+    with pytest.raises(recipec.RequestError, match="regex"):
+        engine.stream("a", structured_outputs={"regex": "("})
+
+
+def test_an_answer_with_stop_strings_is_cached_as_far_as_it_was_kept(engine):
+    first = engine.generate([7] * 10, max_tokens=130, ignore_eos=True, stop="never written")
+    assert engine.generate([*[7] * 10, *first.token_ids], max_tokens=1).cached_tokens == 128
+
+
+@pytest.mark.parametrize("on", [False, True])
+def test_the_cache_and_history_flags_reach_the_engine(text_bundle, on):
+    with recipec.load(text_bundle, device="cpu", adaptive=False, prefix_cache=on, history_drafts=on) as engine:
+        first, again = (engine.generate(range(3, 103), max_tokens=30, ignore_eos=True) for _ in range(2))
+    assert first.token_ids == again.token_ids
+    assert (again.cached_tokens > 0, len(again.rounds) < len(first.rounds)) == (on, on)
+
+
 def test_a_bad_request_is_raised_by_the_call(engine):
     with pytest.raises(recipec.RequestError) as caught:
         engine.stream("a" * engine.context)

@@ -35,10 +35,13 @@ def test_run_compiles_a_recipe_and_compile_finds_it_fresh(tmp_path):
 
 
 def test_compile_takes_the_specifications_flags(tmp_path):
-    flags = ["--mtp-only", "--mtp-draft-tokens", 1, "--speculative-token-capacity", 2]
+    flags = ["--mtp-only", "--mtp-draft-tokens", 1, "--speculative-token-capacity", 2, "--no-mtp-adaptive-verification"]
     recipec("compile", tiny_recipe(tmp_path, tokenizer=False), "-o", tmp_path / "out", "--target", "cpu", *flags)
-    catalog = json.loads((tmp_path / "out/manifest.json").read_text())["catalog"]
-    rounds = {(e["kind"], e["batch"], e["width"]) for e in catalog if e["kind"] in ("decode", "speculative")}
+    manifest = json.loads((tmp_path / "out/manifest.json").read_text())
+    assert manifest["serving"]["fixed_width"] == 2
+    rounds = {
+        (e["kind"], e["batch"], e["width"]) for e in manifest["catalog"] if e["kind"] in ("decode", "speculative")
+    }
     assert rounds == {("speculative", 1, 1), ("speculative", 2, 1), ("speculative", 1, 2)}
 
 
@@ -97,8 +100,6 @@ def test_validate(text_bundle, tmp_path):
         (["run", "BUNDLE", "a" * 5000], "4096"),
         (["run", "BUNDLE", "a", "--chat-template", "none.jinja"], "none.jinja cannot be read"),
         (["run", "BUNDLE", "a", "--no-mtp", "--draft-tokens", "2"], "contradicts"),
-        (["run", "BUNDLE", "a", "--history-drafts"], "--history-drafts is not implemented"),
-        (["serve", "BUNDLE", "--prefix-cache"], "--prefix-cache is not implemented"),
         (["serve", "BUNDLE", "--device", "tpu"], "auto, cpu or cuda"),
         (["serve", "BUNDLE", "--port", "0", "--device", "cuda"], "cpu"),
     ],

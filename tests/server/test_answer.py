@@ -3,7 +3,7 @@ import random
 import pytest
 
 from recipec import RequestError
-from recipec.runtime.messages import Emitted, Sampling
+from recipec.runtime.messages import Cancel, Emitted, Sampling
 from recipec.server.answer import Answer
 from recipec.server.stops import StopStrings
 
@@ -61,6 +61,14 @@ def test_every_round_size_stops_where_plain_decoding_does():
 @pytest.mark.parametrize("round_size", [1, 2, 3])
 def test_a_stop_token_is_counted_and_not_shown(round_size):
     assert answered(["a", "b", "END"], ["bc"], round_size, end="stop") == ("ab", 3, "stop")
+
+
+def test_the_engine_is_told_how_much_of_a_provisional_answer_was_kept():
+    answer = Answer([0], Sampling(), Words("abcd"), StopStrings("b"))
+    assert answer.submission(5, None).provisional
+    answer.add(Emitted(5, (0, 1, 2, 3), 4, (0, 1, 2), 3, 0.0, "length"))
+    assert answer.cancellation(5) == Cancel(5, kept=2)
+    assert not Answer([0], Sampling(), None, StopStrings(())).submission(6, None).provisional
 
 
 def test_only_what_could_open_a_stop_string_is_held():

@@ -6,6 +6,7 @@ import pytest
 
 from recipec.server.transport import MAX_BODY_BYTES
 from tests.server.harness import ENDLESS, OLD_ROUTE_ALLOWED, TINY_CONTEXT, eventually, serving
+from tests.server.templates import ADD, tool
 
 pytestmark = OLD_ROUTE_ALLOWED
 
@@ -51,7 +52,7 @@ def test_prompts_as_text_or_ids_alone_or_listed(server):
         assert [choice.index for choice in reply.choices] == [0, 1, 2, 3]
         assert [choice.token_ids for choice in reply.choices] == [alone[index // 2].token_ids for index in range(4)]
         assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (10, 32, 42)
-        assert reply.usage.prompt_tokens_details.cached_tokens == 0
+        assert reply.usage.prompt_tokens_details.cached_tokens == 10
 
 
 def test_streamed_completions_equal_whole_ones(server):
@@ -114,7 +115,33 @@ def test_an_odd_history_is_answered(server):
         {"role": "assistant", "content": None, "tool_calls": [call]},
         {"role": "tool", "tool_call_id": "1", "content": "error"},
     ]
-    assert server.chat([*HELLO, *history, *HELLO], **EIGHT).usage.completion_tokens == 8
+    for tools in ([], [ADD]):
+        assert server.chat([*HELLO, *history, *HELLO], tools=tools, **EIGHT).usage.completion_tokens == 8
+
+
+def test_streamed_logprobs_equal_whole_ones_and_point_into_the_text(server):
+    fields = {"echo": True, "logprobs": 2, "max_tokens": 12, "logit_bias": {"70": 100}}
+    [whole] = server.complete("é!", **fields).choices
+    parts = [event.choices[0].logprobs for event in server.complete("é!", stream=True, **fields)]
+    assert whole.logprobs.tokens == ["<|im_start|>", "bytes:\\xc3", "bytes:\\xa9", "!", *"d" * 12]
+    assert whole.logprobs.text_offset == [0, 0, 0, *range(1, len(whole.text))]
+    assert whole.logprobs.token_logprobs[0] is whole.logprobs.top_logprobs[0] is None
+    assert max(whole.logprobs.token_logprobs[1:]) < -0.5  # the model's own, before the bias
+    for name in ("tokens", "text_offset", "token_logprobs"):
+        streamed = [value for part in parts for value in getattr(part, name)]
+        assert streamed == pytest.approx(getattr(whole.logprobs, name), abs=1e-3)
+
+
+def test_a_prompt_can_be_scored_alone(server):
+    reply = server.complete(["ab", "c"], echo=True, logprobs=0, max_tokens=0)
+    assert [(choice.text, choice.finish_reason) for choice in reply.choices] == [("ab", "length"), ("c", "length")]
+    assert [len(choice.logprobs.token_logprobs) for choice in reply.choices] == [3, 2]
+    assert reply.usage.completion_tokens == 0
+
+
+def test_a_stop_string_cuts_the_logprobs_too(server):
+    [choice] = server.complete("a", logit_bias={"70": 100}, stop="d" * 7, logprobs=0).choices
+    assert (choice.text, choice.logprobs.tokens) == ("", ["d"] * 7)
 
 
 def test_idle_fields_pass_and_unknown_ones_are_logged_once(server):
@@ -130,11 +157,14 @@ def test_idle_fields_pass_and_unknown_ones_are_logged_once(server):
         *(
             (COMPLETIONS, {name: value}, name)
             for name, value in [
-                ("logprobs", 0),
+                ("logprobs", 21),
+                ("logprobs", True),
+                ("max_tokens", 0),
+                ("tools", [ADD]),
                 ("suffix", "x"),
                 ("best_of", 2),
                 ("use_beam_search", True),
-                ("structured_outputs", {"regex": "a"}),
+                ("structured_outputs", {"regex": "("}),
                 ("prompt", None),
                 ("prompt", []),
                 ("prompt", [[]]),
@@ -156,10 +186,25 @@ def test_idle_fields_pass_and_unknown_ones_are_logged_once(server):
                 ("stream_options", {"include_usage": 3}),
             ]
         ),
-        (CHAT, {"logprobs": True}, "logprobs"),
+        (CHAT, {"top_logprobs": 2}, "top_logprobs"),
+        (CHAT, {"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        (CHAT, {"tools": [ADD, ADD]}, "tools"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice"),
+        (CHAT, {"tools": [ADD], "tool_choice": {"type": "function", "function": {"name": "other"}}}, "tool_choice"),
+        (CHAT, {"tools": [tool("f", a={"type": "colour"})], "tool_choice": "required"}, "tools"),
+        (CHAT, {"tools": [ADD], "tool_choice": "required", "ignore_eos": True}, "ignore_eos"),
+        (CHAT, {"structured_outputs": {"regex": "a"}, "min_tokens": 1}, "min_tokens"),
+        (CHAT, {"structured_outputs": {"regex": "a"}, "stop_token_ids": [70]}, "stop_token_ids"),
+        (
+            CHAT,
+            {"structured_outputs": {"regex": "a"}, "response_format": {"type": "json_object"}},
+            "structured_outputs",
+        ),
+        (CHAT, {"structured_outputs": {"json": {"type": "colour"}}, "stream": True}, "structured_outputs"),
+        ("/tokenize", {"messages": HELLO, "tools": [{}]}, "tools"),
         (CHAT, {"echo": True}, "echo"),
         (CHAT, {"tools": [{"type": "function"}]}, "tools"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format"),
         (CHAT, {"messages": []}, "messages"),
         (CHAT, {"messages": [{"content": "a"}]}, "messages[0]"),
         (CHAT, {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "messages[0].content[0]"),

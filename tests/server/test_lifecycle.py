@@ -1,5 +1,6 @@
 """Starting, configuring and ending a server."""
 
+import asyncio
 import os
 import signal
 import socket
@@ -13,6 +14,7 @@ import pytest
 from recipec import BundleError
 from recipec.runtime.messages import Options
 from recipec.runtime.process import EngineProcess
+from recipec.server import transport
 from recipec.server.port import Port
 from tests.server.harness import ENDLESS, OLD_ROUTE_ALLOWED, RECIPEC, children, eventually, is_alive, serving
 
@@ -41,7 +43,14 @@ def test_a_bundle_with_no_tokenizer_serves_ids_and_dies_with_its_server(ids_bund
     with serving(ids_bundle) as server:
         [choice] = server.complete([5, 6], max_tokens=4, ignore_eos=True).choices
         assert (choice.text, len(choice.token_ids)) == ("", 4)
-        for fields in ({"prompt": "a"}, {"prompt": [5], "stop": "a"}):
+        assert (
+            server.complete([5, 6], max_tokens=0, echo=True, logprobs=1).choices[0].logprobs.tokens[1] == "token_id:6"
+        )
+        for fields in (
+            {"prompt": "a"},
+            {"prompt": [5], "stop": "a"},
+            {"prompt": [5], "structured_outputs": {"regex": "a"}},
+        ):
             with pytest.raises(openai.BadRequestError, match="needs a tokenizer"):
                 server.complete(**fields)
 
@@ -63,6 +72,32 @@ def test_a_dead_engine_fails_open_requests_and_health(text_bundle):
         assert waiting.exception().status_code == 503
         assert server.http.get("/health").status_code == 503
         assert server.http.post("/v1/completions", json=ENDLESS).status_code == 503
+
+
+def test_a_hung_engine_fails_open_requests_and_health(text_bundle):
+    with serving(text_bundle, "--engine-timeout", 1) as server:
+        [engine] = children(server.process.pid)
+        os.kill(engine, signal.SIGSTOP)
+        try:
+            assert server.http.get("/health").status_code == 200
+            assert "has not answered" in server.http.post("/v1/completions", json=ENDLESS).text
+            assert server.http.get("/health").status_code == 503
+        finally:
+            os.kill(engine, signal.SIGKILL)
+
+
+def test_a_stream_that_nobody_reads_is_given_up(monkeypatch):
+    async def events():
+        while True:
+            yield {}
+
+    async def never(*_):
+        await asyncio.Event().wait()
+
+    ended = []
+    monkeypatch.setattr(transport, "MAX_STALL_SECONDS", 0)
+    asyncio.run(transport.EventStream(events(), lambda: ended.append(True))({"type": "http"}, never, never))
+    assert ended == [True]
 
 
 def test_sigterm_lets_open_requests_finish(text_bundle):

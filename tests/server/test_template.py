@@ -1,8 +1,11 @@
+import json
+
 import pytest
 from transformers import AutoTokenizer
 
 from recipec import RequestError
 from recipec.server.template import ChatTemplate
+from tests.server.templates import ADD, SAY, TEMPLATES
 
 CONVERSATION = [
     {"role": "system", "content": "Be <brief> & kind."},
@@ -80,3 +83,39 @@ def test_tool_arguments_reach_the_template_as_an_object(arguments, expected):
 def test_a_failing_template_is_a_request_error(source, message):
     with pytest.raises(RequestError, match=message):
         rendered(source, CONVERSATION)
+
+
+def past_call(arguments):
+    call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": arguments}}
+    return [
+        {"role": "user", "content": "Add."},
+        {"role": "assistant", "content": None, "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "1", "content": "3"},
+        {"role": "user", "content": "More."},
+    ]
+
+
+@pytest.mark.parametrize("kind", TEMPLATES)
+def test_prompts_with_tools_equal_transformers(oracle, kind):
+    expected = oracle.apply_chat_template(
+        past_call({"b": 2, "a": "<é>"}),
+        [ADD, SAY],
+        chat_template=TEMPLATES[kind],
+        tokenize=False,
+        add_generation_prompt=True,
+    )
+    template = ChatTemplate(TEMPLATES[kind], {})
+    assert template.render(past_call('{"b": 2, "a": "<é>"}'), {}, [ADD, SAY]) == expected
+    assert "More." in template.render(past_call('{"a": '), {}, [ADD, SAY])
+    assert template.call_form.kind == kind
+
+
+def test_a_template_that_ignores_tools_gets_them_as_text():
+    prompt = ChatTemplate(PLAIN, {}).render([CONVERSATION[0], *past_call('{"a": 1}')], {}, [ADD])
+    system, rest = prompt.split("][user:Add.]")
+    assert system.startswith("[system:Be <brief> & kind.\n\n")
+    assert json.dumps(ADD["function"], ensure_ascii=False) in system
+    assert rest == (
+        '[assistant:<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>]'
+        "[user:<tool_response>\n3\n</tool_response>\nMore.]"
+    )

@@ -49,6 +49,21 @@ def test_streamed_text_equals_whole_text(tokenizer, text):
     assert "".join(pieces(tokenizer, tokenizer.encode(text, add_special_tokens=False))) == text
 
 
+@pytest.mark.parametrize("text", TEXTS)
+def test_the_tokens_bytes_make_up_the_text(tokenizer, text):
+    data = b"".join(map(tokenizer.bytes_of, tokenizer.encode(text, add_special_tokens=False)))
+    assert data.decode() in (text, f" {text}")  # SentencePiece opens a text with a space
+
+
+def test_offsets_pass_over_an_added_bos(sentencepiece):
+    tokens = [0, *sentencepiece.encode("the é the", add_special_tokens=False)]
+    assert sentencepiece.offsets(tokens, "the é the") == [0, 0, 3, 4, 4, 5]
+
+
+def test_a_marker_shows_although_it_is_special(byte_level):
+    assert "".join(pieces(byte_level, [1, 2], markers=["<|im_end|>\n"])) == "<|im_end|>"
+
+
 def test_a_continuation_keeps_its_opening_space(tokenizer):
     prompt = tokenizer.encode("the 🦜", add_special_tokens=False)
     tokens = tokenizer.encode("the 🦜 the🦜", add_special_tokens=False)[len(prompt) :]

@@ -1,0 +1,56 @@
+"""Logprobs in the two shapes of OpenAI's replies."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from recipec.runtime.messages import Logprobs
+from recipec.server.tokenizer import Tokenizer
+
+_FLOOR = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
+
+
+class LogprobsWriter:
+    def __init__(self, tokenizer: Tokenizer | None) -> None:
+        self._tokenizer = tokenizer
+
+    def for_chat(self, entries: Sequence[Logprobs]) -> dict[str, Any]:
+        content = [
+            self._described(entry.token, entry.logprob)
+            | {"top_logprobs": [self._described(*alternative) for alternative in entry.top]}
+            for entry in entries
+        ]
+        return {"content": content, "refusal": None}
+
+    def for_completion(self, entries: Sequence[Logprobs | int], offsets: Sequence[int]) -> dict[str, Any]:
+        """A prompt's first token has no logprob, and is given as its id."""
+        return {
+            "tokens": [self._name(entry if isinstance(entry, int) else entry.token) for entry in entries],
+            "token_logprobs": [None if isinstance(entry, int) else _finite(entry.logprob) for entry in entries],
+            "top_logprobs": [None if isinstance(entry, int) else self._by_name(entry) for entry in entries],
+            "text_offset": offsets,
+        }
+
+    def _by_name(self, entry: Logprobs) -> dict[str, float]:
+        """The alternatives and the token itself. Where two tokens have one text, the likelier stands for both."""
+        named: dict[str, float] = {}
+        for token, logprob in (*entry.top, (entry.token, entry.logprob)):
+            named.setdefault(self._name(token), _finite(logprob))
+        return named
+
+    def _described(self, token: int, logprob: float) -> dict[str, Any]:
+        return {"token": self._name(token), "logprob": _finite(logprob), "bytes": list(self._bytes(token))}
+
+    def _bytes(self, token: int) -> bytes:
+        return self._tokenizer.bytes_of(token) if self._tokenizer else b""
+
+    def _name(self, token: int) -> str:
+        data = self._bytes(token)
+        try:
+            return data.decode() or f"token_id:{token}"
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)
+
+
+def _finite(logprob: float) -> float:
+    return _FLOOR if math.isnan(logprob) else max(logprob, _FLOOR)
