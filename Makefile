@@ -3,6 +3,8 @@ BIN := .venv/bin
 # Without a GPU, a CPU build of torch saves several gigabytes. pip's own sources are tried before PyTorch's.
 CPU_TORCH := torch==2.13.0+cpu
 CPU_TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
+# Only its headers are read, so its dependencies, which are large and may replace torch, are left out.
+FLASHINFER := flashinfer-python==0.7.8
 
 .PHONY: demo test lint
 
@@ -30,4 +32,5 @@ lint: .venv/installed-dev
 
 .venv/installed-dev: .venv/installed
 	$(BIN)/pip install --quiet --editable '.[dev]'
+	if [ "$$(uname)" = Linux ]; then $(BIN)/pip install --quiet --no-deps --no-compile $(FLASHINFER); fi
 	touch $@
