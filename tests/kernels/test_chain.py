@@ -142,7 +142,8 @@ def test_chains_of_every_length_end_at_every_depth(case):
             "accepted": [100],
             "emitted": [200],
         }
-        outputs.append({name: case.given(f"{name} {index}", values) for name, values in operands.items()})
+        arenas = dict.fromkeys(("tokens", "accepted", "emitted"), "results")  # the rig takes weights as constant
+        outputs.append({k: case.given(f"{k} {index}", v, arenas.get(k, "weights")) for k, v in operands.items()})
         case.graph.emit(chain.sample_chain, **outputs[-1])
     view = case.check()
     assert view(outputs[0]["tokens"]).tolist() == [-1, -1]
