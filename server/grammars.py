@@ -53,7 +53,7 @@ class Grammars:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._vocabulary = vocabulary
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._checker: tuple[subprocess.Popen[bytes], Channel] | None = None
         self._remembered: OrderedDict[bytes, Grammar] = OrderedDict()
 
@@ -71,11 +71,12 @@ class Grammars:
             return self._remembered[key]
 
     def close(self) -> None:
-        checker, self._checker = self._checker, None
-        if checker:
-            checker[0].kill()
-            checker[0].wait()
-            checker[1].close()
+        with self._lock:
+            if self._checker:
+                (child, channel), self._checker = self._checker, None
+                child.kill()
+                child.wait()
+                channel.close()
 
     def _ask(self, structure: Structure) -> Grammar:
         if self._checker is None or self._checker[0].poll() is not None:

@@ -36,9 +36,16 @@ class _Writer:
             start = (
                 f"{thought} {start}" if reasoning.is_open else f"({self._text(reasoning.opener)} {thought})? {start}"
             )
-        return json.dumps(
-            {"grammars": [{"lark_grammar": "\n".join([f"start: {start}", *self._rules])}, *self._subgrammars]}
-        )
+        options = json.dumps({"no_forcing": self._spells_special_token(structure)})
+        source = "\n".join([f"%llguidance {options}", f"start: {start}", *self._rules])
+        return json.dumps({"grammars": [{"lark_grammar": source}, *self._subgrammars]})
+
+    def _spells_special_token(self, structure: Structure) -> bool:
+        """Where only one text can follow, llguidance forces the tokenizer's split of it, even into an EOS token."""
+        tools = structure.use.tools.values() if structure.use else ()
+        given = [structure.format and structure.format.value, *(tool.parameters for tool in tools)]
+        text = json.dumps(given, ensure_ascii=False).replace("\\", "")
+        return any(map(self._tokenizer.is_special_token, self._tokenizer.tokenize_bytes(text.encode(errors="replace"))))
 
     def _answer(self, structure: Structure) -> str:
         use = structure.use
@@ -131,4 +138,4 @@ class _Writer:
 
 
 def _quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")  # which only Lark needs escaped

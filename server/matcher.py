@@ -13,7 +13,8 @@ from recipec.schema.errors import RequestError
 from recipec.server.grammars import Vocabulary
 
 _MAX_MESSAGE_CHARACTERS = 500
-_SOURCE_EXCERPT = re.compile(r"^at \d+\(\d+\): |\n +\d+ \|.*", re.DOTALL)  # of Lark that the user may never have seen
+# llguidance quotes Lark source that the user may never have seen.
+_SOURCE_EXCERPT = re.compile(r"^(?:at )?\d+\(\d+\): |\n +\d+ \|.*", re.DOTALL)
 
 
 @lru_cache(maxsize=2)

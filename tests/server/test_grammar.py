@@ -85,7 +85,7 @@ def test_each_drafts_mask_is_that_of_its_own_prefix(rig):
         ({"json": json.dumps(A_IS_2)}, ['{"a": 2}', '{\n  "a":2\n}'], ['{"a": 1}', '{"a": 2} ', '{\n\n"a": 2}']),
         ({"json_object": True}, ['{"x": [1, null]}'], ["[1]", "{" + " " * 50 + "}"]),
         ({"regex": r"\d+/\d+|no"}, ["1/20"], ["1/", "٣/٣"]),
-        ({"choice": ['a "b"', "é\n", ""]}, ['a "b"', "é\n", ""], ["a"]),
+        ({"choice": ['a "b"', "é\n\x7f", ""]}, ['a "b"', "é\n\x7f", ""], ["a"]),
         ({"grammar": 'start: "(" start* ")"'}, ["(())"], ["(()"]),
         ({"grammar": 'root ::= [a-c]+ "!"'}, ["ab!"], ["d!"]),
         ({"regex": "[0-9]", "after": "</think>"}, ["a</think>\n\n4", "</think>4"], ["4", "a</think>b</think>4"]),
@@ -96,6 +96,14 @@ def test_each_drafts_mask_is_that_of_its_own_prefix(rig):
 def test_formats(rig, options, good, bad):
     constraint = rig.start(**options)
     assert [text for text in good + bad if rig.accepts(constraint, text)] == good
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"choice": ["<|im_end|>!"]}, {"regex": r"<\|im_end\|>!"}, {"grammar": 'start: "<|im_end|>!"'}],
+)
+def test_the_text_of_a_special_token_is_spelt_out(rig, options):
+    assert rig.tokenizer.decode(rig.wander(rig.start(**options), random.Random(0))) == "<|im_end|>!"
 
 
 def test_a_token_may_hold_the_markers_end_and_the_answers_start(rig):
