@@ -1,11 +1,17 @@
 """Times requests through the real engine."""
 
 import random
+import statistics
 import time
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
+import yaml
+
+import recipec
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.engine import Engine
 from recipec.runtime.messages import Emitted, Options, Sampling, Submit
@@ -37,12 +43,30 @@ class Run:
         return sum(gaps) / len(gaps)
 
 
-def open_engine(bundle: Path, options: Options) -> closing[Engine]:
-    return closing(Engine(Bundle.open(bundle), options))
+def read_recipe(name: str) -> dict[str, Any]:
+    return dict(yaml.safe_load((RECIPES / f"{name}.yaml").read_text()))
 
 
-def random_prompt(tokens: int, low: int = 100, high: int = 30000) -> tuple[int, ...]:
-    return tuple(random.Random(0).choices(range(low, high), k=tokens))
+def compiled(folder: Path, name: str, recipe: dict[str, Any]) -> Path:
+    path = folder / f"{name}.yaml"
+    path.write_text(yaml.safe_dump(recipe))
+    return recipec.compile(path, folder / name, progress=False)
+
+
+def median_of(count: int, measure: Callable[[], float]) -> float:
+    """After one run that is not counted."""
+    return statistics.median([measure() for _ in range(count + 1)][1:])
+
+
+def open_engine(bundle: Path, **options: Any) -> closing[Engine]:
+    """Without the prefix cache unless asked, so that a repeated prompt is computed again; and with room for peers."""
+    return closing(
+        Engine(Bundle.open(bundle), Options(**{"prefix_cache": False, "gpu_memory": 0.4, "seed": 0} | options))
+    )
+
+
+def random_prompt(tokens: int, low: int = 100, high: int = 30000, seed: int = 0) -> tuple[int, ...]:
+    return tuple(random.Random(seed).choices(range(low, high), k=tokens))
 
 
 def run(engine: Engine, prompt: tuple[int, ...], sampling: Sampling, tokens: int) -> Run:

@@ -17,7 +17,6 @@ from torch.profiler import ProfilerActivity, profile
 from benchmarks.engines import CONTEXT, COPYING, POLICY, open_engine, random_prompt, run
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.devices import local_target
-from recipec.runtime.messages import Options
 from recipec.schema.manifest import Entry
 
 
@@ -30,7 +29,7 @@ def report(path: Path, drafts: int, prompt_tokens: int, prefill: bool) -> None:
     program = bundle.program(entry)
     launches = program.launches[local_target()]
     request = (random_prompt(prompt_tokens, 10, 12), COPYING) if drafts else (random_prompt(prompt_tokens), POLICY)
-    with open_engine(path, Options(draft_tokens=drafts, adaptive=False, gpu_memory=0.4)) as engine:
+    with open_engine(path, draft_tokens=drafts, adaptive=False) as engine:
         run(engine, *request, tokens=2)
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
             for _ in range(3 if prefill else 1):
@@ -38,7 +37,7 @@ def report(path: Path, drafts: int, prompt_tokens: int, prefill: bool) -> None:
 
     kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     kernels.sort(key=lambda event: event.time_range.end)
-    symbols = [launch.kernel.partition("-")[0] for launch in launches]
+    symbols = [bundle.manifest.cuda[local_target()].kernels[launch.kernel].symbol for launch in launches]
     names = [event.name for event in kernels]
     starts = [index for index in range(len(names)) if names[index : index + len(symbols)] == symbols]
     costs: dict[str, list[float]] = defaultdict(list)
