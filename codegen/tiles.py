@@ -6,13 +6,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from recipec.codegen.kernel import power_of_two
-from recipec.schema.buffers import DType
+from recipec.schema.buffers import PAGE_TOKENS, DType
 from recipec.schema.targets import SHARED_KIB
 
 LINE_BYTES = 128  # of the L2 cache
 TABLES = Path(__file__).with_name("tile_tables")
 
-_BLOCKS_WANTED = 120  # about one to each multiprocessor of a large card
+_MULTIPROCESSORS = 132  # of a large card
 
 
 @dataclass(frozen=True)
@@ -56,25 +56,29 @@ def product_tile(target: str, dtype: DType, rows: int, outputs: int, inputs: int
 def attention_tile(target: str, dtype: DType, head_size: int, striped: bool) -> AttentionTile:
     if dtype == "float32":
         return AttentionTile(16, warps=4, stages=1)
-    roomy = SHARED_KIB[target] * 128 >= 200 * power_of_two(head_size)
-    if striped:
-        return AttentionTile(16, warps=4, stages=3 if roomy else 2)
-    return AttentionTile(128, warps=8, stages=3) if roomy else AttentionTile(64, warps=4, stages=2)
+    page_bytes = 2 * PAGE_TOKENS * power_of_two(head_size) * 2  # of one head's keys and values
+    stages = 3 if 5 * page_bytes <= SHARED_KIB[target] * 1024 else 2
+    return AttentionTile(16 if striped else 64, warps=4, stages=stages)
 
 
 def _few_row_tile(rows: int, outputs: int) -> ProductTile:
-    """Bound by memory: as many bytes in flight as fit, over at least one block to a multiprocessor."""
+    """Bound by memory. A narrow product gets one wave of blocks, each too large to share its multiprocessor.
+
+    Smaller ones would pile onto whichever multiprocessors the launch before them leaves first.
+    """
     tile_rows = max(16, power_of_two(rows))
-    if outputs >= 128 * _BLOCKS_WANTED:
-        return ProductTile(tile_rows, 64, 256, warps=4, stages=3, prefetch=1024)
-    columns = 32 if outputs >= 32 * _BLOCKS_WANTED else 16
-    return ProductTile(tile_rows, columns, 512 if tile_rows == 16 else 256, warps=2, stages=4, prefetch=1024)
+    if outputs > 64 * _MULTIPROCESSORS:
+        columns, depth, stages = (64, 256, 3) if tile_rows == 16 else (128, 128, 4)
+        return ProductTile(tile_rows, columns, depth, warps=4, stages=stages, prefetch=512)
+    columns = max(16, power_of_two(-(-outputs // _MULTIPROCESSORS)))
+    depth = 512 if tile_rows + columns <= 64 else 256
+    return ProductTile(tile_rows, columns, depth, warps=2 if tile_rows * columns == 256 else 4, stages=5, prefetch=1024)
 
 
 def _many_row_tile(rows: int, outputs: int) -> ProductTile:
     """Bound by arithmetic: the largest tile that still gives every multiprocessor a block."""
     for tile in (ProductTile(128, 256, 64, 8, 3), ProductTile(128, 128, 64, 8, 4), ProductTile(64, 128, 64, 4, 4)):
-        if -(-rows // tile.rows) * -(-outputs // tile.columns) >= _BLOCKS_WANTED:
+        if -(-rows // tile.rows) * -(-outputs // tile.columns) >= 0.9 * _MULTIPROCESSORS:
             return tile
     return ProductTile(64, 64, 128, warps=4, stages=4)
 

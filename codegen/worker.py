@@ -1,5 +1,6 @@
 """A process that compiles kernels with Triton: jobs in on standard input, cubins out on standard output, in msgpack."""
 
+import contextlib
 import importlib.util
 import os
 import re
@@ -63,4 +64,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    with contextlib.suppress(BrokenPipeError):  # the compiler was killed
+        main()

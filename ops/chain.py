@@ -9,7 +9,7 @@ from torch import Tensor
 
 from recipec.ops import noise
 from recipec.ops.registry import In, InOut, MaybeIn, Out, op
-from recipec.ops.sampling import _log_probabilities
+from recipec.ops.sampling import log_probabilities
 from recipec.schema.records import MAX_WIDTH, Lane, Request, Row
 
 FILLER = 0  # the id that is drafted, with certainty, wherever a lane has no draft
@@ -52,14 +52,14 @@ def expand_chain(
     for cleared in (seed, offset, accepted, emitted):
         cleared.zero_()
     for depth, row in enumerate(own):
-        target_probs[depth] = _log_probabilities(scores, laws, row).exp()
+        target_probs[depth] = log_probabilities(scores, laws, row).exp()
         if (draft := row[Row.DRAFT]) < 0:
             continue
         drafts[depth] = draft
         if draft_scores is None or draft_laws is None or row[Row.CERTAIN]:
             draft_probs[depth] = torch.arange(draft_probs.shape[1]) == draft
         else:
-            draft_probs[depth] = _log_probabilities(draft_scores, draft_laws, row).exp()
+            draft_probs[depth] = log_probabilities(draft_scores, draft_laws, row).exp()
     if own:
         state = request[own[0][Row.SLOT]].tolist()
         seed[0], seed[1] = state[Request.KEY_LOW], state[Request.KEY_HIGH]

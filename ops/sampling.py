@@ -70,7 +70,7 @@ def draw_drafts(scores: In, laws: In, rows: In, count: In, request: In, settings
             continue
         draws = _Draws.of(row, request, settings)
         stream = Stream.TARGET if draws.coupled else Stream.DRAFT
-        text[row[Row.SLOT], row[Row.POSITION] + 1] = draws.token(_log_probabilities(scores, laws, row), stream)
+        text[row[Row.SLOT], row[Row.POSITION] + 1] = draws.token(log_probabilities(scores, laws, row), stream)
 
 
 @op
@@ -91,12 +91,12 @@ def verify_drafts(
     """
     for index, row in enumerate(rows[: int(count)].tolist()):
         draws, draft = _Draws.of(row, request, settings), row[Row.DRAFT]
-        log_p = _log_probabilities(scores, laws, row)
+        log_p = log_probabilities(scores, laws, row)
         if draws.coupled or draft < 0:
             sampled[index] = draws.token(log_p, Stream.TARGET)
             continue
         if draft_scores is not None and draft_laws is not None and not row[Row.CERTAIN]:
-            q = _log_probabilities(draft_scores, draft_laws, row).exp()
+            q = log_probabilities(draft_scores, draft_laws, row).exp()
         else:
             q = (torch.arange(len(log_p)) == draft).float()
         if draws.uniform() * q[draft] < log_p[draft].exp():
@@ -134,7 +134,7 @@ def _cut(score: Tensor, top_k: int, top_p: float, min_p: float) -> float:
     return cut
 
 
-def _log_probabilities(scores: Tensor, laws: Tensor, row: list[int]) -> Tensor:
+def log_probabilities(scores: Tensor, laws: Tensor, row: list[int]) -> Tensor:
     score, (cut, normaliser) = scores[row[Row.CELL]], laws[row[Row.CELL]]
     return torch.where(score >= cut, score - normaliser, -math.inf)
 

@@ -1,16 +1,17 @@
 """What the engine asks of a grammar. The server supplies the implementation."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
+if TYPE_CHECKING:  # the server imports this before it starts the engine's process, and numpy takes a while
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 class Constraint(Protocol):
     """Either method may raise a RequestError, which ends this request and no other."""
 
-    def fill_masks(self, drafts: Sequence[int], masks: Sequence[NDArray[np.int32]]) -> None:
+    def fill_masks(self, drafts: Sequence[int], masks: "Sequence[NDArray[np.int32]]") -> None:
         """Writes into masks[j] the tokens that may follow the output so far and drafts[:j], for j up to len(drafts).
 
         Token t is bit t % 32 of word t // 32. A mask that follows a forbidden draft or a stop token is never used,
