@@ -1,19 +1,23 @@
 """Builds bundles, and drives an engine to the end of some requests."""
 
 import itertools
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from unittest import mock
 
 import numpy as np
 import pytest
 
 from recipec.compiler.driver import compile_recipe
+from recipec.runtime import engine as engine_module
+from recipec.runtime import loader
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.devices import local_target
 from recipec.runtime.engine import Engine
 from recipec.runtime.messages import Emitted, Options, Submit
 from recipec.schema import records
 from tests.checkpoints import write_recipe
+from tests.queued_device import QueuedDevice
 
 _REQUESTS = itertools.count()
 
@@ -35,19 +39,39 @@ class Answer:
         return sum(len(event.drafts) for event in self.events)
 
     @property
+    def cached(self):
+        return self.events[0].cached_tokens
+
+    @property
     def finish_reason(self):
         return self.events[-1].finish_reason
 
 
-def submit(engine, prompt, sampling):
+class Forbidding:
+    """A constraint under which one token may not follow another."""
+
+    def __init__(self, after, forbidden):
+        self._after, self._forbidden, self._last = after, forbidden, None
+
+    def fill_masks(self, drafts, masks):
+        for last, mask in zip([self._last, *drafts], masks, strict=True):
+            mask.fill(-1)
+            if last == self._after:
+                mask.view(np.uint32)[self._forbidden // 32] ^= 1 << self._forbidden % 32
+
+    def advance(self, tokens):
+        self._last = tokens[-1]
+
+
+def submit(engine, prompt, sampling, constraint=None, provisional=False):
     request = next(_REQUESTS)
-    engine.send(Submit(request, tuple(prompt), sampling))
+    engine.send(Submit(request, tuple(prompt), sampling, constraint, provisional))
     return request
 
 
 def generate(engine, requests):
-    """`requests` are (prompt, sampling) pairs, all submitted at once."""
-    answers = {submit(engine, prompt, sampling): Answer() for prompt, sampling in requests}
+    """`requests` are the arguments of `submit`, and all are submitted at once."""
+    answers = {submit(engine, *request): Answer() for request in requests}
     while engine.busy:
         for event in engine.step():
             assert isinstance(event, Emitted), event
@@ -60,7 +84,7 @@ def emitted_logits(engine, bundle, requests):
     engine.device.depth = 1  # or the next program would overwrite them
     entry = next(entry for entry in bundle.manifest.catalog if entry.kind == "prefill")
     buffer = next(buffer for buffer in bundle.program(entry).buffers if buffer.name == records.LOGITS)
-    answers = {submit(engine, prompt, sampling): Answer() for prompt, sampling in requests}
+    answers = {submit(engine, *request): Answer() for request in requests}
     logits = {request: [] for request in answers}
     while engine.busy:
         offset = buffer.offset
@@ -82,6 +106,25 @@ def build(folder, device, **recipe):
     return Bundle.open(compile_recipe(path, folder / "bundle", targets=targets, progress=False).path)
 
 
-def started(bundle, **options):
-    """An engine for a `with` block: by default at a fixed width, with poisoned scratch and a fixed seed."""
-    return closing(Engine(bundle, Options(**{"adaptive": False, "poison": True, "seed": 0} | options)))
+def started(bundle, *, pages=None, snapshots=None, **options):
+    """An engine for a `with` block: by default at a fixed width, with poisoned scratch and a fixed seed.
+
+    It keeps two programs in flight on either device. `pages` and `snapshots` stand in for a shortage of memory.
+    """
+    plan_memory = loader.plan_memory
+
+    def scarce(*arguments):
+        plan = plan_memory(*arguments)
+        plan.blocks["pages"] = pages or plan.blocks["pages"]
+        if snapshots is not None:
+            plan.blocks["carried"] = plan.blocks["slots"] + snapshots
+        return plan
+
+    with ExitStack() as patches:
+        patches.enter_context(mock.patch.object(loader, "plan_memory", scarce))
+        if not bundle.manifest.cuda:
+            patches.enter_context(mock.patch.object(engine_module, "open_device", lambda *_: QueuedDevice()))
+        engine = Engine(bundle, Options(**{"adaptive": False, "poison": True, "seed": 0} | options))
+    if pages:
+        engine.device.poison("pages")
+    return closing(engine)

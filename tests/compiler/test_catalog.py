@@ -28,12 +28,18 @@ def test_four_requests_and_six_widths_give_eighteen_rounds(catalog):
 
 def test_no_drafter_gives_ordinary_graphs_with_buckets_cut_to_the_context(catalog):
     names = catalog(drafter="none", capacities={"concurrency": 3, "context": 130})
-    assert names == ["fill", "init", "prefill-64", "prefill-192", "decode-b1", "decode-b2", "decode-b4"]
+    assert names == [
+        *["fill", "init", "prefill-64", "prefill-192", "scored_prefill-192", "mixed-b4-64", "mixed-b4-192"],
+        *["resume", "decode-b1", "decode-b2", "decode-b4", "snapshot", "restore"],
+    ]
 
 
 def test_mtp_only_leaves_out_ordinary_graphs(catalog):
     names = catalog({"mtp_only": True, "draft_tokens": 0}, capacities={"concurrency": 1, "prefill": 64})
-    assert names == ["fill", "init", "prefill-64-drafter", "speculative-b1-w1"]
+    assert names == [
+        *["fill", "init", "prefill-64-drafter", "scored_prefill-64-drafter", "resume-drafter"],
+        *["speculative-b1-w1", "snapshot", "restore"],
+    ]
 
 
 def test_the_token_capacity_never_removes_width_one(catalog):

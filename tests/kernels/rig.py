@@ -70,7 +70,7 @@ class Lockstep:
             self.reference.poison(arena)
 
     def run(self, program, index, check=True):
-        op = program.ops[index]
+        op, buffers = program.ops[index], self._buffers | {buffer.name: buffer for buffer in program.buffers}
         launches = {target: tuple(c for c in made if c.op == index) for target, made in program.launches.items()}
         single = replace(program, name=f"{program.name}/{index}", ops=(op,), launches=launches)
         for device in (self.reference, self.kernels) if check else (self.reference,):
@@ -79,17 +79,18 @@ class Lockstep:
                 self._loaded.add((device, single.name))
         if check:
             # Weights are large, so they are moved and compared only when they may have changed.
+            writes_weights = any(buffers[name].arena == "weights" for name in op.writes.values())
             self._watched = [
-                arena for arena in self._sizes if arena != "weights" or self._weights_changed or op.name == "fill"
+                arena for arena in self._sizes if arena != "weights" or self._weights_changed or writes_weights
             ]
-            self._weights_changed = op.name == "fill"
+            self._weights_changed = writes_weights
             self._transfer(self.reference, self.kernels)
             self.kernels.launch(single.name, 0)
             self.kernels.wait(0)
             self._transfer(self.kernels, self._copy)
         self.reference.launch(single.name, 0)
         if check:
-            self._compare(op, self._buffers | {buffer.name: buffer for buffer in program.buffers})
+            self._compare(op, buffers)
 
     def _transfer(self, source, destination):
         for arena in self._watched:
@@ -149,6 +150,10 @@ class Case:
     def noise(self, *shape, scale=1.0):
         return torch.randn(shape, generator=self.generator) * scale
 
+    def write_inputs(self, device):
+        for buffer, values in self._given.items():
+            device.view(buffer).copy_(values)
+
     def check(self):
         """Checks every op, and returns a function from a buffer to the reference's final values."""
         target = INTERPRETED if self.where == "interpreter" else local_target()
@@ -165,8 +170,7 @@ class Case:
         blocks = dict.fromkeys(arenas, 1) | self._blocks
         try:
             lockstep = Lockstep(kernels, arenas, blocks, list(self.graph.storage.buffers.values()))
-            for buffer, values in self._given.items():
-                lockstep.reference.view(buffer).copy_(values)
+            self.write_inputs(lockstep.reference)
             for index in range(len(program.ops)):
                 lockstep.run(program, index)
         finally:

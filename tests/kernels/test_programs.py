@@ -2,6 +2,8 @@
 
 import random
 from collections import Counter
+from dataclasses import replace
+from functools import partial
 
 import pytest
 
@@ -13,7 +15,7 @@ from recipec.runtime.devices import local_target, open_device
 from recipec.runtime.devices.cpu import CpuDevice
 from recipec.runtime.messages import Options, Sampling
 from tests.checkpoints import tiny_checkpoint, write_recipe
-from tests.engines import generate
+from tests.engines import Forbidding, generate
 from tests.kernels.rig import INTERPRETED, InterpreterDevice, Lockstep
 
 HEAVY = {"linear", "attention", "rope_store"}  # the interpreter is slow, and other tests cover these at many shapes
@@ -35,15 +37,20 @@ class CheckingDevice(CpuDevice):
             mapped = self._mapped.pop(name)
             self.view(self._buffers[name]).copy_(mapped)
 
-    def load(self, program):
+    def load(self, program, in_phases=False):
         self._loaded[program.name] = program
 
     def launch(self, name, frame):
+        self.launch_in_phases(name, lambda: None)
+
+    def launch_in_phases(self, name, before_commit):
         program = self._loaded[name]
         for index, op in enumerate(program.ops):
-            key = (name, op.name, *op.buffers)
+            if op.name == "filter_logits" and op.phase == "commit":
+                before_commit()
+            key = (name, op.name, *op.buffers, op.attributes.get("prompt"))
             self._seen[key] += 1
-            self._lockstep.run(program, index, frame, check=op.name not in HEAVY or self._seen[key] <= self._repeats)
+            self._lockstep.run(program, index, check=op.name not in HEAVY or self._seen[key] <= self._repeats)
             self.checked.add(op.name)
 
     def close(self):
@@ -73,19 +80,17 @@ def test_every_op_of_a_served_batch_agrees_with_its_kernels(backend, drafter, tm
 
     rng = random.Random(0)
     few = dict.fromkeys((7, 8, 9), 20.0)  # three likely tokens, so that drafts are found and accepted
-    requests = [
-        ([rng.choice((7, 8, 9)) for _ in range(length)], sampling)
-        for length, sampling in [
-            (61, Sampling(max_tokens=12, logit_bias=few, top_k=5, frequency_penalty=0.3, repetition_penalty=1.01)),
-            (131, Sampling(max_tokens=9, logit_bias=few, seed=3, top_p=0.9, min_tokens=5, stop_token_ids=(9,))),
-            (1, Sampling(max_tokens=6, temperature=0)),
-        ]
-    ]
-    engine = engine_module.Engine(bundle, Options(adaptive=False, poison=True, seed=1))
-    answers = generate(engine, requests)
+    short, long = ([rng.choice((7, 8, 9)) for _ in range(length)] for length in (61, 131))
+    penalised = Sampling(max_tokens=12, logit_bias=few, top_k=5, frequency_penalty=0.3, repetition_penalty=1.01)
+    seeded = Sampling(max_tokens=12, logit_bias=few, seed=3, top_p=0.9, min_tokens=11, stop_token_ids=(9,), logprobs=3)
+    engine = engine_module.Engine(bundle, Options(adaptive=False, poison=True, seed=1, history_drafts=True))
+    novel = Sampling(max_tokens=9, temperature=0, frequency_penalty=2, ignore_eos=True, prompt_logprobs=0)
+    answers = generate(engine, [([5, 6], novel), (long, seeded), (short, penalised, partial(Forbidding, 7, 8))])
+    answers += generate(engine, [([5, 6], replace(novel, prompt_logprobs=None))])  # restored, and drafted from history
     engine.close()
 
     assert 0 < sum(answer.accepted for answer in answers) < sum(answer.offered for answer in answers)
+    assert any("history" in event.draft_sources for event in answers[-1].events)
     others = {"draw_drafts", "settle_drafter", "fill"} if drafter == "copy" else {"copy_drafts", "find_match"}
     others |= {"expand_chain", "sample_chain", "adopt_chain"}  # see test_chain.py
     assert device.checked == set(OPS) - others - {"add", "swiglu"}  # those two are fused away: see test_layers.py

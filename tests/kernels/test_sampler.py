@@ -30,11 +30,12 @@ POLICIES = [
 PROMPT = (3, 4, 5, 6)
 
 
-def open_slots(case, vocabulary, policies, text, inputs):
+def open_slots(case, vocabulary, policies, text, inputs, consumed=0):
     """One lane and slot to a policy, each with `inputs` rows from the prompt's last token on."""
     started = Started("", text.shape[1], vocabulary, (), len(policies), (), False, 0)
     jobs = [
-        Job(index, list(PROMPT), len(PROMPT), policy, 100, philox_key(index)) for index, policy in enumerate(policies)
+        Job(index, list(PROMPT), len(PROMPT), policy, 100, philox_key(index), consumed=consumed)
+        for index, policy in enumerate(policies)
     ]
     contents = [slot_contents(job, started) for job in jobs]
     for name, dtype in {records.REQUEST: "int32", records.SETTINGS: "float32"}.items():
@@ -101,3 +102,17 @@ def test_the_search_for_a_match(backend):
     view = case.check()
     assert view(match)[5:, 0].tolist() == [4860, 0]
     assert view(completions)[5:, Completion.NEXT_MATCH].tolist() == [16, 0]
+
+
+@pytest.mark.parametrize("vocabulary", [25, 9001, 151669])
+def test_logprobs_with_ties(backend, vocabulary):
+    case = Case(backend)
+    if case.dtype != "float32" or (vocabulary > 10000 and case.where != "gpu"):
+        pytest.skip("the sampler is float32, and a real vocabulary is too large for the interpreter")
+    policies = [Sampling(logprobs=count) for count in (20, None, 0, 3)]
+    spans = open_slots(case, vocabulary, policies, torch.randint(25, (4, 16), generator=case.generator), 3, consumed=5)
+    tokens = case.graph.result(records.LOGPROB_TOKENS, (12, 21), "int32")
+    case.graph.result(records.LOGPROB_VALUES, (12, 21), "float32")
+    logits = case.given("logits", case.noise(12, vocabulary + 3, scale=2).round())
+    sampler.report_logprobs(case.graph, pack_rows(case.graph, spans, "inputs"), logits)
+    assert (case.check()(tokens) >= 0).sum(1).tolist() == [21, 21, 0, 0, 0, 0, 1, 1, 0, 4, 4, 0]

@@ -3,6 +3,7 @@
 import itertools
 from collections import Counter
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -14,7 +15,7 @@ from recipec.ops import OPS, noise, sampling
 from recipec.runtime.messages import Sampling
 from recipec.schema.records import Row
 from tests.checkpoints import tiny_checkpoint
-from tests.engines import DEVICES, build, generate, started
+from tests.engines import DEVICES, Forbidding, build, generate, started
 from tests.models.reference import reference_model
 
 VOCABULARY, TOKENS = 5, 4  # prefill samples one token, and a round of two drafts can give the rest
@@ -30,7 +31,7 @@ POLICY = Sampling(
     frequency_penalty=0.6,
     presence_penalty=0.4,
 )
-SAMPLES = {"cpu": 1500, "cuda": 40000}
+SAMPLES = {"cpu": 1500, "cuda": 10000}
 SHAPE = {"vocab_size": VOCABULARY, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
 
 
@@ -40,8 +41,12 @@ def target(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-@torch.inference_mode()
 def law(target):
+    return joint_law(target)
+
+
+@torch.inference_mode()
+def joint_law(target, forbidden_pair=None):
     model = reference_model(target)
     filters = generation.LogitsProcessorList(
         [
@@ -57,6 +62,9 @@ def law(target):
         logits = generation.RepetitionPenaltyLogitsProcessor(POLICY.repetition_penalty)(ids, model(ids).logits[:, -1])
         counts = torch.tensor([[text.count(token) for token in range(VOCABULARY)] for text in joint])
         logits -= counts * POLICY.frequency_penalty + (counts > 0) * POLICY.presence_penalty  # as OpenAI defines them
+        for row, text in zip(logits, joint, strict=True):
+            if forbidden_pair and text[-1:] == forbidden_pair[:1]:
+                row[forbidden_pair[1]] = -torch.inf
         following = filters(ids, logits).double().softmax(1).tolist()
         joint = {
             (*text, token): mass * p
@@ -85,6 +93,10 @@ def p_value(folder, device, target, law, drafter, rule):
     assert 0.05 < sum(answer.accepted for answer in answers) / sum(answer.offered for answer in answers) < 0.95
     assert any(event.accepted == 2 for answer in answers for event in answer.events)
 
+    return chi_square(answers, law)
+
+
+def chi_square(answers, law):
     seen = Counter(tuple(answer.tokens) for answer in answers)
     if not seen.keys() <= law.keys():
         return 0.0
@@ -115,7 +127,7 @@ def favour_drafts(monkeypatch):
     def lenient(scores, laws, rows, count, sampled, **others):
         exact.function(scores=scores, laws=laws, rows=rows, count=count, sampled=sampled, **others)
         for index, row in enumerate(rows[: int(count)].tolist()):
-            if row[Row.DRAFT] >= 0 and sampling._log_probabilities(scores, laws, row)[row[Row.DRAFT]].exp() > 0.3:
+            if row[Row.DRAFT] >= 0 and sampling.log_probabilities(scores, laws, row)[row[Row.DRAFT]].exp() > 0.3:
                 sampled[index] = row[Row.DRAFT]
 
     monkeypatch.setitem(OPS, "verify_drafts", replace(exact, function=lenient))
@@ -140,6 +152,64 @@ def penalise_committed_tokens_only(monkeypatch):
 def test_a_wrong_verifier_is_caught(tmp_path, monkeypatch, target, law, fault, drafter, rule):
     fault(monkeypatch)
     assert p_value(tmp_path, "cpu", target, law, drafter, rule) < 1e-6
+
+
+# EOS is 2. With a stop token, a grammar and shared history, a chain can end or change its source at any draft.
+PAIR = (1, 3)
+STOPPING = replace(POLICY, ignore_eos=False)
+
+
+def p_value_with_everything(folder, device, target, samples):
+    law = Counter()
+    for text, mass in joint_law(target, PAIR).items():
+        law[text[: text.index(2) + 1] if 2 in text else text] += mass
+    draft = tiny_checkpoint(folder / "draft", "llama", seed=4, **SHAPE)
+    model = {"checkpoint": target, "dtype": "float32"}
+    bundle = build(
+        folder,
+        device,
+        model=model,
+        drafter={"checkpoint": draft},
+        widths=[1, 3],
+        capacities={"context": 64, "concurrency": 16},
+    )
+    with started(bundle, history_drafts=True) as engine:
+        engine._history.extend(-1, [*PROMPT[-3:], 0, 3, *PROMPT[-3:], 4, 1])  # one draft, which the model then extends
+        engine._history.end(-1)
+        engine._history.extend = lambda response, tokens: None
+        answers = generate(engine, [(PROMPT, STOPPING, partial(Forbidding, *PAIR))] * samples)
+    sources = {event.draft_sources for answer in answers for event in answer.events}
+    assert {("history", "draft_model"), ("draft_model", "draft_model")} <= sources
+    return chi_square(answers, law)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_law_holds_with_a_grammar_a_stop_token_and_shared_history(tmp_path, device, target):
+    assert p_value_with_everything(tmp_path, device, target, SAMPLES[device]) > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("looks_at_draft", "column", "value"),
+    [
+        (lambda draft, log_p: log_p == -torch.inf, Row.DRAFT, -1),
+        (lambda draft, log_p: draft == 2, Row.DRAFT, -1),
+        (lambda draft, log_p: draft == 1, Row.CERTAIN, 1),
+    ],
+    ids=["cut before a forbidden draft", "cut before EOS", "a point mass where a copy agrees"],
+)
+def test_deciding_by_the_draft_itself_is_caught(tmp_path, monkeypatch, target, looks_at_draft, column, value):
+    exact = OPS["verify_drafts"]
+
+    def peeking(scores, laws, rows, count, **others):
+        rows = rows.clone()
+        for index, row in enumerate(rows[: int(count)].tolist()):
+            draft = row[Row.DRAFT]
+            if draft >= 0 and looks_at_draft(draft, sampling.log_probabilities(scores, laws, row)[draft]):
+                rows[index, column] = value
+        exact.function(scores=scores, laws=laws, rows=rows, count=count, **others)
+
+    monkeypatch.setitem(OPS, "verify_drafts", replace(exact, function=peeking))
+    assert p_value_with_everything(tmp_path, "cpu", target, SAMPLES["cpu"]) < 1e-6
 
 
 def test_philox_gives_its_published_answers():

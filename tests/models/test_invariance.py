@@ -2,13 +2,15 @@
 
 import random
 from dataclasses import replace
+from functools import partial
+from itertools import pairwise
 
 import numpy as np
 import pytest
 
 from recipec.runtime.messages import Cancel, Sampling
 from tests.checkpoints import tiny_checkpoint
-from tests.engines import DEVICES, Answer, build, emitted_logits, generate, started, submit
+from tests.engines import DEVICES, Answer, Forbidding, build, emitted_logits, generate, started, submit
 
 FEW = {10: 9.0, 11: 7.0, 12: 6.0}  # a bias that makes text repeat itself, so that every number of drafts is accepted
 
@@ -18,16 +20,19 @@ def workload(rng, count):
     for index in range(count):
         length = (1, 2, 56, 63, 64, 65, 127, 128, 129)[index % 9]
         sampling = Sampling(
-            max_tokens=rng.choice([1, 2, 9, 40, 70]),
+            max_tokens=(1, 2, 9)[index] if index < 3 else rng.choice([40, 70]),
             seed=rng.randrange(100),
             temperature=rng.choice([0, 0.7, 1]),
             top_k=rng.choice([0, 20]),
             top_p=rng.choice([1, 0.95]),
             frequency_penalty=rng.choice([0, 0.05]),
             logit_bias=FEW,
-            stop_token_ids=rng.choice([(), (), (12,)]),
+            stop_token_ids=(11,) if index % 6 == 3 else rng.choice([(), (12,)]),
         )
-        requests.append(([rng.choice([10, 10, 10, 11, 99]) for _ in range(length)], sampling))
+        prompt = [rng.choice([10, 10, 10, 11, 99]) for _ in range(length)]
+        if requests and rng.random() < 0.4:  # a repeat of an earlier prompt, or a branch from it
+            prompt = (rng.choice(requests)[0] + rng.choice([[], prompt]))[:180]
+        requests.append((prompt, sampling, partial(Forbidding, 11, 10) if index % 5 == 4 else None))
     return requests
 
 
@@ -52,8 +57,8 @@ def bundle(request, device, target, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def solo(bundle):
-    """Requests, each with its answer when it is alone and nothing speculates."""
-    with started(bundle, draft_tokens=0) as engine:
+    """Requests, each with its answer when it is alone and nothing speculates or is cached."""
+    with started(bundle, draft_tokens=0, prefix_cache=False) as engine:
         return [(request, generate(engine, [request])[0]) for request in workload(random.Random(0), 27)]
 
 
@@ -69,32 +74,68 @@ def test_one_text_at_every_width(bundle, solo, drafts):
 
 def test_answers_end_at_their_stop_token_or_their_budget(solo):
     assert {answer.finish_reason for _, answer in solo} == {"stop", "length"}
-    for (_, sampling), answer in solo:
+    for (_, sampling, _), answer in solo:
         stops = [index for index, token in enumerate(answer.tokens) if token in (2, *sampling.stop_token_ids)]
         assert stops == ([len(answer.tokens) - 1] if answer.finish_reason == "stop" else [])
         assert answer.finish_reason == "stop" or len(answer.tokens) == sampling.max_tokens
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_random_arrivals_cancellations_and_widths(bundle, solo, seed):
+def test_a_constraint_holds(solo):
+    pairs = {True: set(), False: set()}
+    for (_, _, constraint), answer in solo:
+        pairs[bool(constraint)] |= set(pairwise(answer.tokens))
+    assert (11, 10) in pairs[False] - pairs[True]
+    assert {(10, 11), (11, 11)} <= pairs[True]
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_arrivals_cancellations_widths_and_pressure(bundle, solo, seed):
     rng = random.Random(seed)
-    waiting, expected, answers = rng.sample(solo, len(solo)), {}, {}
-    with started(bundle, adaptive=True) as engine:
+    waiting = [pair for pair in rng.sample(solo, len(solo)) for _ in range(rng.choice([1, 1, 2]))]
+    expected, answers, unsettled = {}, {}, set()
+    options = {
+        "history_drafts": seed % 2 == 1,
+        "prefix_cache": seed != 2,
+        "pages": rng.choice([6, 7]),
+        "snapshots": seed % 3,
+    }
+    with started(bundle, adaptive=True, **options) as engine:
         engine._controller.choose = lambda batch, requests: rng.choice([1, 1, 2, 5, 8, 8])
-        while waiting or engine.busy:
-            if waiting and rng.random() < 0.15:
-                request, answer = waiting.pop()
-                number = submit(engine, *request)
+        while waiting or unsettled or engine.busy:
+            if waiting and rng.random() < 0.2:
+                (request, answer), provisional = waiting.pop(), rng.random() < 0.3
+                number = submit(engine, *request, provisional)
                 expected[number], answers[number] = answer, Answer()
-            if expected and rng.random() < 0.04:
-                engine.send(Cancel(cancelled := rng.choice(list(expected))))
+                unsettled |= {number} if provisional else set()
+            if expected and rng.random() < 0.03:
+                engine.send(Cancel(cancelled := rng.choice(list(expected)[-6:])))
                 del expected[cancelled]
+                unsettled.discard(cancelled)
             for event in engine.step():
                 assert event.request in expected
                 answers[event.request].events.append(event)
-        assert engine.status().pages_in_use == 0
-    assert len(expected) > 5
+            for number in sorted(unsettled):
+                if answers[number].events and answers[number].finish_reason and rng.random() < 0.3:
+                    engine.send(Cancel(number, kept=len(answers[number].tokens)))
+                    unsettled.remove(number)
+        status = engine.status()
+    assert len(expected) > 10
     assert {number: answers[number].tokens for number in expected} == {n: a.tokens for n, a in expected.items()}
+    assert (status.pages_in_use, status.running, status.waiting) == (0, 0, 0)
+    assert any(answers[number].cached for number in expected) == options["prefix_cache"]
+    assert bool(status.pages_cached) == options["prefix_cache"]
+    assert any(name.startswith("mixed") for name in status.costs)
+
+
+def test_preempted_requests_come_back_unchanged(bundle):
+    sampling = Sampling(max_tokens=150, seed=1, ignore_eos=True, logit_bias=FEW, presence_penalty=0.3, logprobs=1)
+    requests = [([10, 11] * length, sampling) for length in (3, 20, 31, 32)]
+    with started(bundle, draft_tokens=0) as engine:
+        alone = [generate(engine, [request])[0].tokens for request in requests]
+    with started(bundle, pages=8) as engine:
+        assert [answer.tokens for answer in generate(engine, requests)] == alone
+        assert engine.status().preemptions > 1
+        assert engine.status().pages_in_use == 0
 
 
 def test_seeds_and_choices_differ(bundle):
@@ -129,29 +170,37 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path, device, target
     ],
     ids=["llama-8b", "llama-1b", "qwen3-8b"],
 )
-def test_logits_are_bit_identical_at_every_batch_and_width(tmp_path, config):
+def test_logits_are_bit_identical_in_every_graph(tmp_path, config):
     config = config | {"num_hidden_layers": 3, "num_attention_heads": 32, "num_key_value_heads": 8}
     bundle = build(
         tmp_path,
         "cuda",
         model={"weights": "random", "config": config | {"max_position_embeddings": 4096}, "dtype": "bfloat16"},
-        capacities={"concurrency": 16, "prefill": [512]},
+        capacities={"concurrency": 16, "prefill": [64, 512, 4096]},
     )
     rng = random.Random(0)
     sampling = Sampling(max_tokens=32, seed=1, top_k=20, top_p=0.95, ignore_eos=True, logit_bias={10: 30, 11: 28})
-    # The first crosses a page's end while its context is longer than the stripes.
-    requests = [([rng.choice([10, 11, 12]) for _ in range(length)], sampling) for length in (2100, 50, *range(3, 17))]
-    with started(bundle, draft_tokens=0) as engine:
+    # The first has more pages than there are stripes, and the others cross a page's end.
+    requests = [([rng.choice([10, 11, 12]) for _ in range(length)], sampling) for length in (2100, *range(40, 55))]
+    with started(bundle, draft_tokens=0, prefix_cache=False) as engine:
         expected = [emitted_logits(engine, bundle, [request])[1][0] for request in requests]
     assert all(np.isfinite(rows).all() for rows in expected)
-    shapes = set()
+
+    def check(engine, order):
+        lengthy = [(requests[index][0], replace(sampling, max_tokens=32 + 9 * len(order))) for index in order]
+        for index, logits in zip(order, emitted_logits(engine, bundle, lengthy)[1], strict=True):
+            assert np.array_equal(logits[:32], expected[index]), (index, engine.status().costs.keys())
+        return engine.status()
+
+    launched = set()
     for options in ({"draft_tokens": 0}, {"adaptive": True}):
         with started(bundle, **options) as engine:
+            check(engine, [1, 2, 0])  # the long prompt goes through mixed graphs; from here on, it is cached
             for width in engine.started.widths or (1,):
-                engine._controller.choose = lambda batch, _, width=width: shapes.add((batch, width)) or width
+                engine._controller.choose = lambda batch, requests, width=width: width
                 for batch in (1, 2, 3, 7, 16):
-                    lengthy = [(prompt, replace(sampling, max_tokens=32 + 8 * batch)) for prompt, _ in requests[:batch]]
-                    _, logits = emitted_logits(engine, bundle, lengthy)
-                    for ours, alone in zip(logits, expected, strict=False):
-                        assert np.array_equal(ours[:32], alone), (batch, width)
-    assert shapes == {(entry.batch, entry.width) for entry in bundle.manifest.catalog if entry.kind == "speculative"}
+                    launched |= check(engine, range(batch)).costs.keys()
+    catalog = bundle.manifest.catalog
+    assert launched >= {entry.name for entry in catalog if entry.is_round or entry.kind in ("mixed", "resume")}
+    with started(bundle, pages=8, draft_tokens=3) as engine:
+        assert check(engine, range(1, 16)).preemptions

@@ -20,7 +20,8 @@ GREEDY = Sampling(max_tokens=NEW_TOKENS, temperature=0, ignore_eos=True)
 # Model-written.
 QUESTIONS = [
     "What makes the sky blue?",
-    "Rename the variable x to total:\n\ndef add_all(items):\n    x = 0\n    for item in items:\n        x += item\n    return x",
+    "Rename the variable x to total:\n\n"
+    "def add_all(items):\n    x = 0\n    for item in items:\n        x += item\n    return x",
     "Écris deux phrases sur la mer en hiver.",
     "A train covers 180 km in 2.5 hours. How fast does it go? Show your working.",
     'Add the key "age" with the value 31 to this JSON: {"name": "Ada", "city": "Turin", "tags": ["maths", "looms"]}',

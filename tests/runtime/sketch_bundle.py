@@ -41,11 +41,12 @@ MANIFEST = Manifest(
     catalog=(
         Entry("init"),
         Entry("prefill", width=64),
+        *(Entry(kind) for kind in ("scored_prefill", "resume", "snapshot", "restore")),
         *(Entry("decode", batch, speculation=False) for batch in (1, 2)),
         *(Entry("speculative", batch, speculation=True) for batch in (1, 2)),
         ROUND,
     ),
-    arenas={"weights": 512, "slots": 1280, "frames": 512, "scratch": 256},
+    arenas={"weights": 512, "slots": 1280, "frames": 1792, "scratch": 256},
     buffers=(
         Buffer("table", "weight", "weights", "float32", TABLE.shape),
         Buffer(records.REQUEST, "state", "slots", "int32", (int(records.Request.SIZE),)),
@@ -55,6 +56,9 @@ MANIFEST = Manifest(
         Buffer(records.LOGIT_BIAS, "state", "slots", "float32", (64,), 1024),
         Buffer(records.ORDERS, "input", "frames", "int32", (2, int(records.Order.SIZE))),
         Buffer(records.COMPLETIONS, "output", "frames", "int32", (2, int(records.Completion.SIZE)), 256),
+        Buffer(records.MASKS, "input", "frames", "int32", (4, 2), 512),
+        Buffer(records.LOGPROB_TOKENS, "output", "frames", "int32", (4, 1 + records.MAX_LOGPROBS), 768),
+        Buffer(records.LOGPROB_VALUES, "output", "frames", "float32", (4, 1 + records.MAX_LOGPROBS), 1280),
     ),
     shards=(Shard(SHARD, "", ("table",)),),
     cuda={"sm_86": CudaTarget(12, {"step": KERNEL})},

@@ -110,7 +110,7 @@ def misplace_in_manifest(folder: Path, rng: random.Random) -> str:
 
 def misplace_in_program(folder: Path, rng: random.Random) -> str:
     bundle = Bundle.open(folder)
-    entry = rng.choice([entry for entry in bundle.manifest.catalog if entry.kind not in ("init", "fill")])
+    entry = rng.choice([entry for entry in bundle.manifest.catalog if entry.speculation is not None])
     program = bundle.program(entry)
     scratch = {buffer.name: index for index, buffer in enumerate(program.buffers) if buffer.arena == "scratch"}
     groups = [sorted({scratch[name] for name in op.buffers.values() if name in scratch}) for op in program.ops]

@@ -1,0 +1,68 @@
+"""The arena planner and the fusion pass, on their own."""
+
+import random
+
+import pytest
+import torch
+
+from recipec.compiler import fusion
+from recipec.compiler.arena import plan_scratch
+from recipec.compiler.programs import arena_sizes, finish
+from recipec.runtime.devices.cpu import CpuDevice
+from recipec.schema.arena_check import arena_faults, live_peak
+from recipec.schema.buffers import Buffer
+from recipec.schema.program import Op, Program
+from tests.kernels.rig import Case
+from tests.kernels.test_layers import blocks_over
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_random_lifetimes_are_planned_soundly(seed):
+    rng = random.Random(seed)
+    buffers, ops = {}, []
+    for index in range(rng.randint(1, 80)):
+        reads = rng.sample(list(buffers)[-12:], min(len(buffers), rng.randint(0, 3)))
+        buffers[f"b{index}"] = Buffer(
+            f"b{index}", "scratch", "scratch", "float32", (rng.choice([1, 64, 65, 1000, 4096]),)
+        )
+        ops.append(Op("op", "verify", {name: name for name in reads}, {"out": f"b{index}"}))
+    program = Program("random", plan_scratch(ops, buffers), tuple(ops))
+    assert arena_faults(program) == []
+    assert max(buffer.end for buffer in program.buffers) <= 1.5 * live_peak(program)
+
+
+def random_network(seed, fused):
+    """Blocks in any order and with any sharing, so that every rule of the pass meets cases that it must leave."""
+    rng, case = random.Random(seed), Case(("cpu", "float32"), seed)
+    net = blocks_over(case, [(0, 3)], 4)
+    for name, shape in {"table": (50, 24), "square": (24, 24), "wide": (48, 24), "norm": (24,)}.items():
+        case.given(f"net.{name}", case.noise(*shape, scale=0.3))
+    values = [net.embed("table")]
+    for _ in range(14):
+        x, y = rng.choice(values[-2:]), rng.choice(values)
+        block = rng.choice(["product", "product", "gate", "sum", "norm"])
+        if block == "gate":
+            values.append(net.swiglu(net.linear(x, "wide")))
+        elif block == "product":
+            values.append(net.linear(x, "square"))
+        else:
+            values.append(net.add(*rng.sample([x, y], 2)) if block == "sum" else net.rms_norm(x, "norm", 1e-5))
+    out = net.logits(net.add(values[-1], values[-2]), "square", "out")
+    if fused:
+        fusion.drop_unused(case.graph)
+        fusion.fuse(case.graph)
+    program, device = finish("case", case.graph, {}), CpuDevice()
+    arenas = arena_sizes(case.graph.storage, [program])
+    device.allocate(arenas, dict.fromkeys(arenas, 1), list(case.graph.storage.buffers.values()))
+    device.poison("scratch")
+    case.write_inputs(device)
+    device.load(program)
+    device.launch(program.name, 0)
+    return device.view(out)[:3], len(program.ops)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_fusion_keeps_the_result(seed):
+    (plain, plain_ops), (fused, fused_ops) = random_network(seed, False), random_network(seed, True)
+    torch.testing.assert_close(fused, plain, rtol=1e-4, atol=1e-4 * float(plain.abs().max()))
+    assert fused_ops < plain_ops
