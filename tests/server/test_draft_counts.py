@@ -19,7 +19,7 @@ VARIED = [
     "| City | Country |\n|---|---|\n| Lima |",
     "Il était une fois",
     "Q: What is 2 + 2?\nA: 4\nQ:",
-    "x1 = a[1]\nx2 = a[2]\nx3 = a[3]\n",
+    "Row, row, row your boat. " * 3 + "Row,",
     "To bake bread, first",
     '[{"id": 1, "ok": true},',
     "The tide rose, and the tide",
