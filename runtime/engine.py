@@ -9,7 +9,6 @@ from recipec.runtime.admission import check_constrained, check_request
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.catalog import select_catalog
 from recipec.runtime.controller import Adaptive, Controller, FixedWidth, Outcome
-from recipec.runtime.devices import open_device
 from recipec.runtime.frame import Frame, drafts_of, tokens_of
 from recipec.runtime.history import History
 from recipec.runtime.job import Job, philox_key
@@ -31,12 +30,8 @@ class Engine:
 
     def __init__(self, bundle: Bundle, options: Options) -> None:
         manifest, catalog = bundle.manifest, select_catalog(bundle.manifest, options)
-        self.device = device = open_device(bundle, options.device)
-        try:
-            self.started, plan = load(bundle, catalog, device, options)
-        except BaseException:
-            device.close()
-            raise
+        device, self.started, plan = load(bundle, catalog, options)
+        self.device = device
         self._controller: Controller = (
             FixedWidth(catalog.widths, catalog.fixed_width)
             if catalog.fixed_width

@@ -1,16 +1,33 @@
 """Puts a bundle on a device: memory, weights, then the graphs that the options need."""
 
 import time
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.catalog import Catalog
+from recipec.runtime.devices import open_device
 from recipec.runtime.devices.base import Device
 from recipec.runtime.memory import MemoryPlan, plan_memory
 from recipec.runtime.messages import Options, Started
 from recipec.schema.manifest import Entry
+from recipec.schema.program import Program
 
 
-def load(bundle: Bundle, catalog: Catalog, device: Device, options: Options) -> tuple[Started, MemoryPlan]:
+def load(bundle: Bundle, catalog: Catalog, options: Options) -> tuple[Device, Started, MemoryPlan]:
+    with ThreadPoolExecutor(1) as reader:  # decodes the programs while the driver starts, which takes longer
+        programs = reader.map(bundle.program, catalog.entries)
+        device = open_device(bundle, options.device)
+        try:
+            return device, *_load_onto(device, bundle, catalog, programs, options)
+        except BaseException:
+            device.close()
+            raise
+
+
+def _load_onto(
+    device: Device, bundle: Bundle, catalog: Catalog, programs: Iterable[Program], options: Options
+) -> tuple[Started, MemoryPlan]:
     manifest = bundle.manifest
     plan = plan_memory(manifest, device.memory_budget(options.gpu_memory), device, options.prefix_cache)
     device.allocate(manifest.arenas, plan.blocks, manifest.buffers)
@@ -21,8 +38,8 @@ def load(bundle: Bundle, catalog: Catalog, device: Device, options: Options) -> 
         device.launch(fill.name, 0)
         device.wait(0)
     weight_seconds = time.perf_counter() - began
-    for entry in catalog.entries:
-        device.load(bundle.program(entry), in_phases=entry.drafts > 0)
+    for entry, program in zip(catalog.entries, programs, strict=True):
+        device.load(program, in_phases=entry.drafts > 0)
     started = Started(
         device=device.name,
         context=plan.context,

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 from recipec.compiler.driver import compile_recipe
-from recipec.runtime import engine as engine_module
 from recipec.runtime import loader
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.devices import local_target
@@ -123,7 +122,7 @@ def started(bundle, *, pages=None, snapshots=None, **options):
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(loader, "plan_memory", scarce))
         if not bundle.manifest.cuda:
-            patches.enter_context(mock.patch.object(engine_module, "open_device", lambda *_: QueuedDevice()))
+            patches.enter_context(mock.patch.object(loader, "open_device", lambda *_: QueuedDevice()))
         engine = Engine(bundle, Options(**{"adaptive": False, "poison": True, "seed": 0} | options))
     if pages:
         engine.device.poison("pages")

@@ -9,10 +9,11 @@ import pytest
 
 from recipec.compiler.driver import compile_recipe
 from recipec.ops import OPS
-from recipec.runtime import engine as engine_module
+from recipec.runtime import loader
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.devices import local_target, open_device
 from recipec.runtime.devices.cpu import CpuDevice
+from recipec.runtime.engine import Engine
 from recipec.runtime.messages import Options, Sampling
 from tests.checkpoints import tiny_checkpoint, write_recipe
 from tests.engines import Forbidding, generate
@@ -76,14 +77,14 @@ def test_every_op_of_a_served_batch_agrees_with_its_kernels(backend, drafter, tm
         device = CheckingDevice(InterpreterDevice(lambda name: bundle.read(sources[name].source).decode()), repeats=1)
     else:
         device = CheckingDevice(open_device(bundle, "cuda"), repeats=1000)
-    monkeypatch.setattr(engine_module, "open_device", lambda *_: device)
+    monkeypatch.setattr(loader, "open_device", lambda *_: device)
 
     rng = random.Random(0)
     few = dict.fromkeys((7, 8, 9), 20.0)  # three likely tokens, so that drafts are found and accepted
     short, long = ([rng.choice((7, 8, 9)) for _ in range(length)] for length in (61, 131))
     penalised = Sampling(max_tokens=12, logit_bias=few, top_k=5, frequency_penalty=0.3, repetition_penalty=1.01)
     seeded = Sampling(max_tokens=12, logit_bias=few, seed=3, top_p=0.9, min_tokens=11, stop_token_ids=(9,), logprobs=3)
-    engine = engine_module.Engine(bundle, Options(adaptive=False, poison=True, seed=1, history_drafts=True))
+    engine = Engine(bundle, Options(adaptive=False, poison=True, seed=1, history_drafts=True))
     novel = Sampling(max_tokens=9, temperature=0, frequency_penalty=2, ignore_eos=True, prompt_logprobs=0)
     answers = generate(engine, [([5, 6], novel), (long, seeded), (short, penalised, partial(Forbidding, 7, 8))])
     answers += generate(engine, [([5, 6], replace(novel, prompt_logprobs=None))])  # restored, and drafted from history
