@@ -1,5 +1,6 @@
 """From a spec to every program of its catalog, with their memory and their kernels."""
 
+import math
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from recipec.compiler.spec import Spec
 from recipec.compiler.weight_table import Weight
 from recipec.schema.arena_check import arena_faults
 from recipec.schema.buffers import Arena, Buffer, aligned
+from recipec.schema.errors import RecipeError
 from recipec.schema.manifest import CudaTarget, Entry
 from recipec.schema.program import Program
 from recipec.schema.targets import CPU
@@ -104,5 +106,7 @@ def arena_sizes(storage: Storage, programs: Sequence[Program]) -> dict[Arena, in
 
 def _fill(graph: Graph, weights: Mapping[Buffer, Weight]) -> None:
     for buffer, weight in weights.items():
+        if math.prod(buffer.shape) >= 2**31:
+            raise RecipeError(f"{buffer.name} has 2**31 elements or more, which is too many for random weights")
         seed = zlib.crc32(buffer.name.encode()) >> 1  # an int32
         graph.emit(ops.layers.fill, out=buffer, seed=seed, mean=weight.random_mean, deviation=weight.random_deviation)

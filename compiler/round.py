@@ -49,6 +49,8 @@ def init(graph: Graph) -> None:
 
 def snapshot(graph: Graph) -> None:
     """This and `restore` copy all the state that has been declared, so they are traced last."""
+    carried = [name for name, state in graph.storage.buffers.items() if state.arena == "carried"]
+    assert carried == [_LAST_VECTOR], "a hit on part of a prompt restores pages alone, which suits no recurrent state"
     _copy_state(graph, "carried", Order.SOURCE, Order.TARGET)
 
 

@@ -3,6 +3,7 @@
 import torch
 
 from recipec.ops.registry import In, Out, op
+from recipec.ops.sampling import finite
 from recipec.schema.records import Request, Row
 
 
@@ -16,7 +17,7 @@ def report_logprobs(
         entries = state[Request.LOGPROBS]
         if not entries or row[Row.POSITION] >= state[Request.CONSUMED]:
             continue
-        raw = logits[index, :vocabulary]
+        raw = finite(logits[index, :vocabulary])
         ids = text[row[Row.SLOT], row[Row.POSITION] + 1, None]
         if entries > 1:
             leading = (raw >= raw.topk(entries - 1).values[-1]).nonzero()[:, 0]

@@ -42,7 +42,7 @@ def filter_logits(
     for raw, row in zip(logits, rows[: int(count)].tolist(), strict=False):
         slot, position = row[Row.SLOT], row[Row.POSITION]
         state, setting = request[slot].tolist(), settings[slot].tolist()
-        score = raw[:vocabulary].clone()
+        score = finite(raw[:vocabulary])
         if state[Request.BIASED]:
             score += logit_bias[slot]
         score = _penalized(score, counts[slot], text[slot, position + 1 - row[Row.DEPTH] : position + 1], setting)
@@ -103,6 +103,11 @@ def verify_drafts(
             sampled[index] = draft
         else:
             sampled[index] = draws.token(_residual(log_p, q), Stream.TARGET)
+
+
+def finite(logits: Tensor) -> Tensor:
+    """A logit that has overflowed counts as 0. The row is still a distribution, so a broken drafter biases nothing."""
+    return logits.nan_to_num(0, 0, 0)
 
 
 def _residual(log_p: Tensor, q: Tensor) -> Tensor:

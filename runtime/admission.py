@@ -82,7 +82,7 @@ def _check_ids(param: str, ids: Iterable[int], vocabulary: int) -> None:
 
 
 def _is_whole(value: object) -> bool:
-    return type(value) is int or isinstance(value, Integral)  # the first test is much the quicker
+    return type(value) is int or (isinstance(value, Integral) and not isinstance(value, bool))  # the first is quicker
 
 
 def _check_range(param: str, value: float, low: float, high: float) -> None:

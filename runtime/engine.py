@@ -172,6 +172,8 @@ class Engine:
             try:
                 if task.job.constraint and not task.job.finished:
                     task.job.constraint.result().fill_masks(drafts, masks)
+                    if not all(mask.any() for mask in masks):
+                        raise RequestError("its grammar allows none of the model's tokens")
             except Exception as error:
                 self._fail(task.job, error)
             if task.job.finished:  # its lane still runs, and must have some token to sample
@@ -200,6 +202,7 @@ class Engine:
     def _advance(self, frame: Frame, task: Task, done: list[int], seconds: float) -> Emitted | None:
         """Brings a job up to date with its completion."""
         job, sampling, tokens, drafts = task.job, task.job.sampling, tokens_of(done), drafts_of(done)
+        assert (done[Completion.SLOT], done[Completion.GENERATION]) == (task.slot, job.generation), "a stale record"
         job.inputs_in_flight -= task.inputs
         job.consumed, job.settled = done[Completion.CONSUMED], done[Completion.DRAFTED]
         first_row = done[Completion.FIRST_ROW]

@@ -93,7 +93,7 @@ class Emitted:
 
 @dataclass(frozen=True)
 class Refused:
-    """A request was not admitted, or its constraint failed and so ended it. These are the arguments of a RequestError."""
+    """A request was not admitted, or its constraint failed and ended it. These are a RequestError's arguments."""
 
     request: int
     message: str

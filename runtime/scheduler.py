@@ -53,33 +53,32 @@ class Scheduler:
         self._catalog, self._controller, self._slots, self._pool, self._cache = catalog, controller, slots, pool, cache
         self._free_slots = list(reversed(range(concurrency)))
         self._generation = 0
-        self._scoring_has_turn = True
+        self._round_is_owed = False  # a prompt has just had a program in which the running requests had no part
         self.waiting: deque[Job] = deque()  # the preempted come first
         self.running: list[Job] = []  # from the oldest
         self.preemptions = 0
 
     def plan(self, idle: bool) -> list[Work]:
         """The next programs, all of which must be launched before this is called again. `idle`: none is in flight."""
-        while not (prefilling := next((job for job in self.running if job.prefilled < job.prompt), None)):
-            admitted = self._admit()
-            if admitted is None:
-                break
-            if admitted:
-                return admitted
         decoding = [job for job in self.running if 0 < job.promised < job.max_tokens]
+        prefilling = next((job for job in self.running if job.prefilled < job.prompt), None)
+        owed = self._round_is_owed and bool(decoding)
+        if not prefilling and not owed and (admitted := self._admit()) is not None:
+            return admitted or self.plan(idle)
+        if prefilling and prefilling.sampling.prompt_logprobs is not None:  # it has no mixed graph
+            if not owed:
+                self._round_is_owed = True
+                return self._prefill(prefilling, beside=[])
+            prefilling = None
         if not decoding:
             return self._prefill(prefilling, beside=[]) if prefilling else []
         if not idle and any(job.constraint for job in decoding):
             return []  # its masks depend on what is in flight
-        if prefilling and prefilling.sampling.prompt_logprobs is not None:  # has no mixed graph, so they take turns
-            self._scoring_has_turn = not self._scoring_has_turn
-            if self._scoring_has_turn:
-                return self._prefill(prefilling, beside=[])
-            prefilling = None
         batch = self._catalog.batch_for(len(decoding))
         width = 1 if prefilling else self._controller.choose(batch, [job.id for job in decoding])
         if not all(self._reserve(job, width) for job in decoding):
             return self._preempt() if idle else []
+        self._round_is_owed = False
         tasks = [self._task(job, lane, width) for lane, job in enumerate(decoding)]
         return (
             self._prefill(prefilling, tasks) if prefilling else [Work(self._catalog.rounds[batch][width], tuple(tasks))]
@@ -127,6 +126,7 @@ class Scheduler:
         self._slots.open(job)
         works = [Work(self._catalog.graph("init"), (Task(job, job.slot),))]
         if hit.snapshot:  # taking pages may have evicted it, but nothing can overwrite it before it is restored
+            self._round_is_owed = True
             blocks = {
                 Order.SOURCE: hit.snapshot.block,
                 Order.TARGET: job.slot,

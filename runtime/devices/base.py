@@ -13,6 +13,11 @@ from recipec.schema.shards import StoredTensor
 POISON = 0xFF  # in every byte: NaN in both float types, and -1 as an integer
 
 
+def within_limit(free: int, total: int, limit: float | None) -> int:
+    """`limit` is in bytes, or a share of `total` if it is at most 1."""
+    return free if limit is None else min(free, int(limit * total if limit <= 1 else limit))
+
+
 class Device(Protocol):
     """Writes, launches and reads take effect in the order in which they were called."""
 

@@ -1,10 +1,12 @@
 """Runs each op's torch function over the same arenas and offsets as a GPU would use."""
 
+import contextlib
 import functools
 import mmap
 import os
+import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +15,13 @@ import torch
 from numpy.typing import NDArray
 
 from recipec.ops import OPS
-from recipec.runtime.devices.base import POISON
+from recipec.runtime.devices.base import POISON, within_limit
 from recipec.schema.buffers import INDEXED_ARENAS, Arena, Buffer
 from recipec.schema.errors import BundleError
 from recipec.schema.program import Op, Program
 from recipec.schema.shards import StoredTensor
 
-_MEMORY_SHARE = 0.8  # of the machine's; pages that no request reaches are never touched, and so take none
+_MEMORY_SHARE = 0.8  # of what is available; a page takes real memory once it has first been used
 
 Step = Callable[[], None]
 
@@ -37,7 +39,8 @@ class CpuDevice:
         self._seconds = 0.0
 
     def memory_budget(self, limit: float | None) -> int:
-        return int(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") * _MEMORY_SHARE)
+        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        return within_limit(int(min([total, *_linux_limits()]) * _MEMORY_SHARE), total, limit)
 
     def allocate(self, arenas: Mapping[Arena, int], blocks: Mapping[Arena, int], buffers: Sequence[Buffer]) -> None:
         self._blocks = {arena: torch.empty(blocks[arena], size, dtype=torch.uint8) for arena, size in arenas.items()}
@@ -100,6 +103,17 @@ class CpuDevice:
 
     def _bytes(self, arena: Arena) -> NDArray[np.uint8]:
         return self._blocks[arena].view(-1).numpy()
+
+
+def _linux_limits() -> Iterator[int]:
+    """Bytes that are available on the machine, and that a container allows."""
+    for path, pattern, unit in (
+        ("/proc/meminfo", r"MemAvailable:\s*(\d+)", 1024),
+        ("/sys/fs/cgroup/memory.max", r"(\d+)", 1),
+        ("/sys/fs/cgroup/memory/memory.limit_in_bytes", r"(\d+)", 1),
+    ):
+        with contextlib.suppress(OSError):
+            yield from (int(number) * unit for number in re.findall(pattern, Path(path).read_text()))
 
 
 def _bind(op: Op, views: dict[str, torch.Tensor]) -> Step:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from recipec.runtime.devices.base import POISON
+from recipec.runtime.devices.base import POISON, within_limit
 from recipec.runtime.devices.capture import Capturer
 from recipec.runtime.devices.driver import checked, cu, first_gpu, gpu_target, host_bytes
 from recipec.runtime.devices.upload import upload
@@ -48,8 +48,7 @@ class CudaDevice:
 
     def memory_budget(self, limit: float | None) -> int:
         free, total = checked(cu.cuMemGetInfo())
-        allowed = free if limit is None else min(free, limit * total if limit <= 1 else limit)
-        return max(0, int(allowed) - _HEADROOM)
+        return max(0, within_limit(free, total, limit) - _HEADROOM)
 
     def allocate(self, arenas: Mapping[Arena, int], blocks: Mapping[Arena, int], buffers: Sequence[Buffer]) -> None:
         for arena, size in arenas.items():

@@ -22,6 +22,7 @@ POLICIES = [
     Sampling(top_p=0.7, temperature=0.3, seed=2),
     Sampling(top_p=0.9, temperature=3),  # flat
     Sampling(top_p=0),
+    Sampling(top_p=0, seed=3),
     Sampling(min_p=0.2),
     Sampling(min_p=0.01, temperature=3),
     Sampling(top_k=5, min_p=0.5, repetition_penalty=1.7, presence_penalty=0.5, frequency_penalty=-0.7),
@@ -59,6 +60,10 @@ def test_every_policy(backend, vocabulary, learned):
     logits = case.noise(lanes, width, vocabulary + 3, scale=2.5)
     logits[:, :, 20:60] += 3  # likely tokens cluster at low ids
     logits[0, :, 40] = logits[0, :, 200] = 50  # a tie
+    logits[2, 1], logits[3, 1, 7] = torch.nan, torch.inf
+    logits[8, :, ::32] = (
+        120 + torch.rand(logits[8, :, ::32].shape, generator=case.generator) / 10
+    )  # peaks all but equal
     text = torch.zeros(lanes, 16, dtype=torch.int64)
     text[:, len(PROMPT) : len(PROMPT) + width] = logits[:, :, :vocabulary].argmax(2)
     spans = open_slots(case, vocabulary, POLICIES, text, width)

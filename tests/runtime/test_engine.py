@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
-from recipec.runtime.devices.cpu import CpuDevice
 from recipec.runtime.engine import Engine
 from recipec.runtime.messages import Cancel, Options, Refused, Sampling
 from recipec.schema.errors import DeviceError, RecipecError, RequestError
@@ -122,6 +122,17 @@ def test_a_long_prompt_does_not_stall_a_stream(bundle):
     assert order[: order.index(long)] == [stream] * 5  # its first token, then one beside each of four chunks
 
 
+@pytest.mark.parametrize("settings", [{}, {"prompt_logprobs": 0}], ids=["cached", "scored"])
+def test_a_queue_of_short_requests_does_not_stall_a_stream(bundle, settings):
+    with started(bundle, draft_tokens=0) as engine:
+        stream = submit(engine, text(5), replace(SEEDED, max_tokens=50))
+        others = [submit(engine, text(9, seed=1), replace(SEEDED, max_tokens=1, **settings)) for _ in range(30)]
+        order = []
+        while engine.busy:
+            order += [event.request for event in engine.step()]
+    assert order[: order.index(others[-1])].count(stream) >= 29
+
+
 @pytest.mark.parametrize("length", [1, 2, 127, 128, 129, 300])
 def test_logprobs_are_the_targets_own(bundle, checkpoint, length):
     sampling = Sampling(
@@ -162,10 +173,12 @@ class Failing(Forbidding):
         super().__init__(0, 0)
         if method == "build":
             raise RequestError("no grammar", "response_format")
+        if method == "allow nothing":
+            self.fill_masks = lambda drafts, masks: [mask.fill(0) for mask in masks]
         setattr(self, method, lambda *arguments: 1 / 0)
 
 
-@pytest.mark.parametrize("method", ["build", "fill_masks", "advance"])
+@pytest.mark.parametrize("method", ["build", "fill_masks", "advance", "allow nothing"])
 def test_a_failing_constraint_ends_only_its_own_request(bundle, method):
     with started(bundle) as engine:
         [alone] = generate(engine, [(text(9), replace(SEEDED, max_tokens=30))])
@@ -207,6 +220,7 @@ def test_a_slow_grammar_holds_nobody_up(bundle):
         ([1], {"max_tokens": 2, "min_tokens": 3}, "min_tokens"),
         ([1], {"logprobs": 21}, "logprobs"),
         ([1], {"logit_bias": {300: 1}}, "logit_bias"),
+        ([1], {"logit_bias": {True: 1}}, "logit_bias"),
         ([1], {"logit_bias": {3: 101}}, "logit_bias"),
         ([1], {"stop_token_ids": tuple(range(3, 19))}, "stop_token_ids"),
     ],
@@ -251,15 +265,35 @@ def test_only_the_graphs_that_the_options_need_are_loaded(checkpoint, tmp_path):
         loaded(draft_tokens=0, history_drafts=True)
 
 
-def test_a_default_context_is_lowered_to_fit_and_a_stated_one_is_refused(checkpoint, tmp_path, monkeypatch):
+def test_a_default_context_is_lowered_to_fit_and_a_stated_one_is_refused(checkpoint, tmp_path):
     (tmp_path / "stated").mkdir()
     default = build(tmp_path, "cpu", model={"checkpoint": checkpoint})
     stated = build(tmp_path / "stated", "cpu", model={"checkpoint": checkpoint}, capacities={"context": 512})
     sizes = default.manifest.arenas
     budget = sum(sizes.values()) + 3 * (sizes["slots"] + sizes["carried"]) + 2 * sizes["pages"]
-    monkeypatch.setattr(CpuDevice, "memory_budget", lambda self, limit: budget)
-    assert Engine(default, Options(prefix_cache=False)).started.context == 192
+    options = Options(prefix_cache=False, gpu_memory=budget)
+    assert Engine(default, options).started.context == 192
     with pytest.raises(
         DeviceError, match=r"(?s)does not fit.*weights.*KV pages for 512 tokens.*context of 192 would fit"
     ):
-        Engine(stated, Options(prefix_cache=False))
+        Engine(stated, options)
+
+
+def test_a_drafter_that_overflows_changes_nothing(device, checkpoint, tmp_path):
+    drafter = tiny_checkpoint(tmp_path / "drafter", "llama")
+    tensors = load_file(drafter / "model.safetensors")
+    tensors["model.norm.weight"] = torch.full((64,), torch.nan)
+    save_file(tensors, tmp_path / "broken")
+    (tmp_path / "broken").replace(drafter / "model.safetensors")
+    bundle = build(
+        tmp_path,
+        device,
+        model={"checkpoint": checkpoint, "dtype": "float32"},
+        drafter={"checkpoint": drafter},
+        widths=[1, 4],
+        capacities={"prefill": [64, 128]},
+    )
+    with started(bundle) as engine:
+        [answer] = generate(engine, [([5], Sampling(max_tokens=60, top_p=0.99, ignore_eos=True, logit_bias={0: -8}))])
+    assert answer.offered > 30
+    assert 0 not in answer.tokens
