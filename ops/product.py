@@ -1,11 +1,14 @@
 """The matrix product, with everything that the fusion pass folds into it."""
 
+import math
+
 import torch
 
 from recipec.ops import layers
 from recipec.ops.registry import In, MaybeIn, MaybeOut, Out, op
 
 SQUARE_GROUP = 16  # columns to one partial sum of squares; every tile's width is a multiple of it
+_BANDS = 16  # of a weight's rows
 _WIDEN_ELEMENTS = 1 << 20  # of a bfloat16 weight at a time, so that its float32 copy stays in the cache
 
 
@@ -52,8 +55,10 @@ def linear(
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    if weight.dtype != torch.float32:
+        parts = torch.split(weight, max(1, _WIDEN_ELEMENTS // x.shape[1]))
+        return torch.cat([_product(x, part.float()) for part in parts], dim=1)
     # With the weight on the left, BLAS streams it once; on the right it packs it first, at up to three times the cost.
-    if weight.dtype == torch.float32:
-        return (weight @ x.T).T
-    parts = torch.split(weight, max(1, _WIDEN_ELEMENTS // x.shape[1]))
-    return torch.cat([part.float() @ x.T for part in parts]).T
+    # And it may give a thin product one thread, whereas it spreads a batch of them over all.
+    bands = math.gcd(len(weight), _BANDS)
+    return torch.bmm(weight.view(bands, -1, x.shape[1]), x.T.expand(bands, -1, -1)).view(len(weight), -1).T
