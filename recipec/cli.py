@@ -14,6 +14,7 @@ from typer import Argument, Option
 from recipec import _flags as flags
 from recipec._options import engine_options
 from recipec._sources import REPORT_FLAG, bundle_for, report_to_parent
+from recipec.runtime.devices import wake_driver
 from recipec.schema.errors import BundleError, RecipecError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -130,6 +131,8 @@ def _run(
     options = engine_options(
         device, gpu_memory, flags.draft_limit(draft_tokens, no_mtp), adaptive, prefix_cache, history_drafts
     )
+    if device != "cpu":
+        wake_driver()
 
     from recipec._run import print_answer, read_prompt
     from recipec.api import Engine

@@ -1,5 +1,8 @@
 """The devices that run programs. Each is imported only once it is chosen, since the CPU device brings in torch."""
 
+import contextlib
+import ctypes
+import threading
 from typing import TYPE_CHECKING
 
 from recipec.schema.errors import DeviceError
@@ -8,6 +11,16 @@ from recipec.schema.targets import CPU, TARGETS
 if TYPE_CHECKING:
     from recipec.runtime.bundle import Bundle
     from recipec.runtime.devices.base import Device
+
+
+def wake_driver() -> None:
+    """Starts the NVIDIA driver, if there is one, on a thread. Called before the slow imports, it hides behind them."""
+
+    def wake() -> None:
+        with contextlib.suppress(OSError):
+            ctypes.CDLL("libcuda.so.1").cuInit(0)
+
+    threading.Thread(target=wake).start()
 
 
 def local_target() -> str:
