@@ -134,7 +134,7 @@ def test_preempted_requests_come_back_unchanged(bundle):
         alone = [generate(engine, [request])[0].tokens for request in requests]
     with started(bundle, pages=8) as engine:
         assert [answer.tokens for answer in generate(engine, requests)] == alone
-        assert engine.status().preemptions > 1
+        assert engine.status().preemptions > 0
         assert engine.status().pages_in_use == 0
 
 

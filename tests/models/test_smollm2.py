@@ -2,6 +2,7 @@
 
 import os
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoTokenizer
@@ -99,12 +100,12 @@ def test_logits_on_a_gpu(tmp_path, dtype):
         return [teacher_forced(model, prompt, answer.tokens) for prompt, answer in zip(prompts, answers, strict=True)]
 
     exact = forced(reference_model(checkpoint))
-    error = max(map(relative_l2, logits, exact))
+    error = relative_l2(np.vstack(logits), np.vstack(exact))
     if dtype == "float32":
         print(f"relative L2 against transformers: {error:.2e}")
-        assert error < 2e-5
+        assert max(map(relative_l2, logits, exact)) < 2e-5
         assert [answer.tokens for answer in answers] == [rows.argmax(1).tolist() for rows in exact]
     else:
-        their_error = max(map(relative_l2, forced(reference_model(checkpoint, torch.bfloat16)), exact))
+        their_error = relative_l2(np.vstack(forced(reference_model(checkpoint, torch.bfloat16))), np.vstack(exact))
         print(f"relative L2 against float32: {error:.2e}; transformers in bfloat16: {their_error:.2e}")
         assert error <= their_error
