@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
 from pydantic_core import from_json
 
 from recipec.runtime.messages import Sampling
@@ -63,9 +63,17 @@ _MAX_LOGGED_NAMES = 1000
 _logged_names: set[str] = set()
 _log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+# Pydantic would describe every wrong item while it holds the interpreter's lock, which stops all other requests.
+_List = Annotated[list[T], Field(fail_fast=True)]
+_TokenKey = Annotated[int, Field(strict=False)]  # JSON's keys are strings
+
 
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+
+_BIASES = TypeAdapter(_List[tuple[_TokenKey, float]], config=Fields.model_config)
 
 
 class Body(Fields):
@@ -90,12 +98,12 @@ class GenerationBody(Body):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    logit_bias: dict[Annotated[int, Field(strict=False)], float] | None = None  # JSON's keys are strings
+    logit_bias: dict[_TokenKey, float] | None = Field(None, description="an object that maps token ids to numbers")
     seed: int | None = None
     ignore_eos: bool | None = None
-    stop_token_ids: list[int] | None = None
+    stop_token_ids: _List[int] | None = None
 
-    stop: str | list[str] | None = Field(None, description="a string or a list of strings")
+    stop: str | _List[str] | None = Field(None, description="a string or a list of strings")
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -104,6 +112,14 @@ class GenerationBody(Body):
     echo: bool = False
     response_format: dict[str, Any] | None = None
     structured_outputs: dict[str, Any] | None = None
+
+    @field_validator("logit_bias", mode="before")
+    @classmethod
+    def _stop_at_the_first_wrong_bias(cls, given: object) -> object:
+        """Before 2.12, pydantic has `fail_fast` only for lists."""
+        if isinstance(given, dict):
+            _BIASES.validate_python(list(given.items()))
+        return given
 
     def settings(self) -> dict[str, Any]:
         settings = self.model_dump(include={field.name for field in dataclasses.fields(Sampling)})
@@ -115,7 +131,7 @@ class GenerationBody(Body):
 
 
 class CompletionBody(GenerationBody):
-    prompt: str | list[int] | list[str] | list[list[int]] = Field(
+    prompt: str | _List[int] | _List[str] | _List[_List[int]] = Field(
         description="a string, a list of token ids, or a list of either"
     )
     add_special_tokens: bool = True
@@ -136,7 +152,7 @@ class TemplateFields(Fields):
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     add_generation_prompt: bool | None = None
     reasoning_effort: str | None = None
-    tools: list[dict[str, Any]] = Field(default_factory=list)
+    tools: _List[dict[str, Any]] = Field(default_factory=list)
 
     def template_variables(self) -> dict[str, Any]:
         named = self.model_dump(include={"add_generation_prompt", "reasoning_effort"}, exclude_none=True)
@@ -144,7 +160,7 @@ class TemplateFields(Fields):
 
 
 class ChatBody(GenerationBody, TemplateFields):
-    messages: list[dict[str, Any]]
+    messages: _List[dict[str, Any]]
     add_special_tokens: bool = False
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
@@ -159,12 +175,12 @@ class ChatBody(GenerationBody, TemplateFields):
 
 class TokenizeBody(Body, TemplateFields):
     prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None
+    messages: _List[dict[str, Any]] | None = None
     add_special_tokens: bool | None = None
 
 
 class DetokenizeBody(Body):
-    tokens: list[int]
+    tokens: _List[int]
 
 
 B = TypeVar("B", bound=Body)
