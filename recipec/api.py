@@ -166,9 +166,9 @@ class Engine:
 
     def _prepared(self, prompt: _Prompt, variables: Mapping[str, Any]) -> Prompt:
         if isinstance(prompt, str):
-            return self._text.plain_prompt(prompt)
+            return self._text.plain_prompt(prompt, context=self.context)
         if any(isinstance(item, Mapping) for item in prompt):
-            return self._text.chat_prompt(cast(Sequence[Message], prompt), variables)
+            return self._text.chat_prompt(cast(Sequence[Message], prompt), variables, context=self.context)
         try:
             return Prompt([operator.index(token) for token in cast(Sequence[int], prompt)])
         except TypeError:

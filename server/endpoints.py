@@ -52,6 +52,7 @@ class Endpoints:
         self._dispatcher = dispatcher
         self._created = int(time.time())
         self._grammar_thread = ThreadPoolExecutor(1)  # its own, so that slow grammars hold up only other new grammars
+        self._tokenize_thread = ThreadPoolExecutor(1)  # likewise, since no context bounds the texts of /tokenize
 
     async def completions(self, request: Request) -> Response:
         body = await self._read(CompletionBody, request)
@@ -64,7 +65,9 @@ class Endpoints:
         return await self._generate(request, body, await asyncio.to_thread(self._prepare_chat, body))
 
     async def tokenize(self, request: Request) -> Response:
-        tokens = (await asyncio.to_thread(self._tokenized, await self._read(TokenizeBody, request))).tokens
+        body = await self._read(TokenizeBody, request)
+        work = asyncio.get_running_loop().run_in_executor(self._tokenize_thread, self._tokenized, body)
+        tokens = (await while_connected(request, work)).tokens
         return JSONResponse({"count": len(tokens), "max_model_len": self._started.context, "tokens": tokens})
 
     async def detokenize(self, request: Request) -> Response:
@@ -115,7 +118,8 @@ class Endpoints:
 
     def _prepare_completion(self, body: CompletionBody) -> _Prepared:
         structure = structure_of(None, None, body.response_format, body.structured_outputs)
-        prompts = [self._text.plain_prompt(given, body.add_special_tokens) for given in body.prompts()]
+        context = self._started.context
+        prompts = [self._text.plain_prompt(given, body.add_special_tokens, context=context) for given in body.prompts()]
         answers = self._answers(body, prompts, structure)
         logprobs = self._logprobs_writer(answers)
         echoes = [
@@ -132,7 +136,9 @@ class Endpoints:
             raise unsupported("echo")
         form = self._text.call_form(has_tools=bool(body.tools))
         use = tool_use(body.tools, body.tool_choice, body.parallel_tool_calls, form)
-        prompt = self._text.chat_prompt(body.messages, body.template_variables(), body.add_special_tokens, body.tools)
+        prompt = self._text.chat_prompt(
+            body.messages, body.template_variables(), body.add_special_tokens, body.tools, context=self._started.context
+        )
         structure = structure_of(prompt.reasoning, use, body.response_format, body.structured_outputs)
         answers = self._answers(body, [prompt], structure)
         reply = ChatReply(self._name, body, prompt.tokens, self._logprobs_writer(answers), structure)

@@ -82,9 +82,13 @@ class Text:
             )
         return ChatTemplate(self._template_source, self._special_tokens)
 
-    def plain_prompt(self, prompt: str | Sequence[int], add_special_tokens: bool = True) -> Prompt:
+    def plain_prompt(
+        self, prompt: str | Sequence[int], add_special_tokens: bool = True, *, context: int | None = None
+    ) -> Prompt:
         if isinstance(prompt, str):
-            return Prompt(self.tokenizer("prompt").encode(prompt, add_special_tokens=add_special_tokens))
+            return Prompt(
+                self.tokenizer("prompt").encode(prompt, add_special_tokens=add_special_tokens, context=context)
+            )
         return Prompt(prompt)
 
     def chat_prompt(
@@ -93,11 +97,13 @@ class Text:
         variables: Mapping[str, Any],
         add_special_tokens: bool = False,
         tools: Sequence[Mapping[str, Any]] = (),
+        *,
+        context: int | None = None,
     ) -> Prompt:
         """A template writes its own BOS, so by default the tokenizer adds none."""
         tokenizer = self.tokenizer("messages")
         rendered = self._template.render(messages, variables, tools)
-        tokens = tokenizer.encode(rendered, add_special_tokens=add_special_tokens)
+        tokens = tokenizer.encode(rendered, add_special_tokens=add_special_tokens, context=context)
         return Prompt(tokens, is_chat=True, reasoning=reasoning_after(rendered, self._template.source))
 
     def answers(

@@ -11,6 +11,7 @@ from recipec.schema.errors import BundleError, RequestError
 _UNFINISHED = "\ufffd"  # what the bytes of an unfinished character decode to
 _CHARACTER_TOKENS = 4  # the most that one UTF-8 character can span
 _LONG_WAIT = 16  # tokens
+_SLICE_CHARACTERS = 1 << 16
 
 # A byte-level vocabulary writes printable bytes as themselves, and the others as the characters from U+0100 on.
 _PRINTABLE = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
@@ -32,11 +33,24 @@ class Tokenizer:
         self._special = {token: entry.content for token, entry in added.items() if entry.special}
         self._bytes: dict[int, bytes] = {}
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool, context: int | None = None) -> list[int]:
+        """A text that is far too long for `context` is refused early: a megabyte takes seconds and 300 MB to encode."""
         try:
             text.encode()
         except UnicodeEncodeError as error:
             raise RequestError(f"the prompt is not valid Unicode at character {error.start}", "prompt") from None
+        if context is not None and len(text) > max(_SLICE_CHARACTERS, 8 * context):
+            slices = (text[start : start + _SLICE_CHARACTERS] for start in range(0, len(text), _SLICE_CHARACTERS))
+            counts = itertools.accumulate(len(self._encode(part, False)) for part in slices)
+            if any(count > 2 * context for count in counts):  # the margin is for the tokens that the cuts add
+                raise RequestError(
+                    f"the prompt has {len(text)} characters, far more than fit in the context of {context} tokens",
+                    "prompt",
+                    "context_length_exceeded",
+                )
+        return self._encode(text, add_special_tokens)
+
+    def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch form releases the interpreter's lock.
         [encoding] = self._tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return list(encoding.ids)

@@ -109,6 +109,15 @@ def test_a_long_prompt_is_refused_before_any_stream(server, stream):
     assert caught.value.code == "context_length_exceeded"
 
 
+def test_a_huge_prompt_is_refused_without_being_tokenized_whole(server):
+    text = "a" * 200_000
+    for path, fields in ((COMPLETIONS, {"prompt": text}), (CHAT, {"messages": [{"role": "user", "content": text}]})):
+        error = server.http.post(path, json=fields).json()["error"]
+        assert error["code"] == "context_length_exceeded"
+        assert "characters" in error["message"]
+    assert server.http.post("/tokenize", json={"prompt": text}).json()["count"] == len(text) + 1
+
+
 def test_an_odd_history_is_answered(server):
     call = {"id": "1", "type": "function", "function": {"name": "add", "arguments": '{"a": '}}
     history = [
