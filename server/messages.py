@@ -1,7 +1,9 @@
 """Chat messages in OpenAI's form, reshaped into the turns that chat templates expect."""
 
+import hashlib
 import json
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from recipec.schema.errors import RequestError
@@ -20,8 +22,14 @@ def turns_of(messages: Sequence[Message]) -> list[Turn]:
 
 def readings(turns: list[Turn]) -> Iterator[list[Turn]]:
     """The conversation as it was given, then ever plainer forms of it, for a template that refuses the last."""
+    # Each mending of calls is tried before system turns are given up, and only as far as the template needs it.
+    for with_system in _stages(turns, _fold_later_system_turns, _fold_system_turns):
+        yield from _stages(with_system, _drop_broken_arguments, _shorten_call_ids, _split_parallel_calls)
+
+
+def _stages(turns: list[Turn], *steps: Callable[[list[Turn]], list[Turn]]) -> Iterator[list[Turn]]:
     yield turns
-    for simplify in (_drop_broken_arguments, _fold_later_system_turns, _fold_system_turns):
+    for simplify in steps:
         if (simpler := simplify(turns)) != turns:
             turns = simpler
             yield turns
@@ -89,6 +97,43 @@ def _drop_broken_arguments(turns: list[Turn]) -> list[Turn]:
         turn | {"tool_calls": [mended(call) for call in turn["tool_calls"]]} if "tool_calls" in turn else turn
         for turn in turns
     ]
+
+
+def _shorten_call_ids(turns: list[Turn]) -> list[Turn]:
+    """Mistral's templates insist on nine letters or digits, which the ids of other servers and of clients are not."""
+
+    def shortened(holder: dict[str, Any], key: str) -> dict[str, Any]:
+        if not isinstance(given := holder.get(key), str) or re.fullmatch(r"[A-Za-z0-9]{9}", given):
+            return holder
+        return holder | {key: hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]}
+
+    return [
+        turn | {"tool_calls": [shortened(call, "id") for call in turn["tool_calls"]]}
+        if "tool_calls" in turn
+        else shortened(turn, "tool_call_id")
+        for turn in turns
+    ]
+
+
+def _split_parallel_calls(turns: list[Turn]) -> list[Turn]:
+    """Llama 3's templates take one call a turn. So each call gets its own, followed by its result."""
+    split: list[Turn] = []
+    awaited: dict[str, Turn] = {}  # by id, the turns of calls whose results have not come
+    for turn in turns:
+        if turn["role"] != "tool":
+            split += awaited.values()
+            awaited = {}
+        elif answered := awaited.pop(str(turn.get("tool_call_id")), None):
+            split.append(answered)
+        calls = turn.get("tool_calls", [])
+        if turn["role"] == "assistant" and 1 < len(calls) == len({str(call.get("id")) for call in calls}):
+            heads = [turn, *[{"role": "assistant", "content": ""}] * (len(calls) - 1)]
+            awaited = {
+                str(call.get("id")): head | {"tool_calls": [call]} for head, call in zip(heads, calls, strict=True)
+            }
+        else:
+            split.append(turn)
+    return [*split, *awaited.values()]
 
 
 def _fold_later_system_turns(turns: list[Turn]) -> list[Turn]:

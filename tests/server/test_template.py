@@ -119,3 +119,28 @@ def test_a_template_that_ignores_tools_gets_them_as_text():
         '[assistant:<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>]'
         "[user:<tool_response>\n3\n</tool_response>\nMore.]"
     )
+
+
+def parallel_calls(*ids):
+    calls = [{"id": name, "function": {"name": f"f{index}", "arguments": "{}"}} for index, name in enumerate(ids)]
+    results = [{"role": "tool", "tool_call_id": name, "content": f"r{index}"} for index, name in enumerate(ids)]
+    return [CONVERSATION[0], {"role": "assistant", "tool_calls": calls}, *reversed(results)]
+
+
+def test_parallel_calls_are_split_for_a_template_that_takes_one_a_turn():
+    source = (
+        "{% for m in messages %}{% if m.tool_calls | length > 1 %}{{ raise_exception('one call') }}{% endif %}"
+        "[{{ m.role }}:{{ m.tool_calls[0].function.name if m.tool_calls else m.content[:2] }}]{% endfor %}"
+    )
+    assert rendered(source, parallel_calls("a", "b")) == "[system:Be][assistant:f1][tool:r1][assistant:f0][tool:r0]"
+    assert rendered(source, parallel_calls("a", "b")[:-1]) == "[system:Be][assistant:f1][tool:r1][assistant:f0]"
+
+
+def test_call_ids_are_shortened_for_a_template_that_needs_nine_characters():
+    source = (
+        "{% for m in messages[1:] %}{% for id in m.tool_calls | map(attribute='id') | list or [m.tool_call_id] %}"
+        "{{ id if id | length == 9 else raise_exception('nine') }} {% endfor %}{% endfor %}"
+    )
+    first, second, *results = rendered(source, parallel_calls("call_0123456789", "abcdefghi")).split()
+    assert first != second == "abcdefghi"
+    assert results == [second, first]
