@@ -1,5 +1,6 @@
 """Chat templates, in the dialect of Jinja that checkpoints are written for. They are untrusted, so run sandboxed."""
 
+import itertools
 import json
 import logging
 from collections.abc import Mapping, Sequence
@@ -13,9 +14,12 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from recipec.schema.errors import RequestError
-from recipec.server.messages import Message, readings, turns_of
+from recipec.server.messages import Message, Turn, readings, turns_of
 from recipec.server.tool_prompt import with_tools_as_text
 from recipec.server.tools import DEFAULT_FORM, CallForm, call_form_of
+
+_ROLES = ("system", "user", "assistant", "tool")
+_MAX_CHECKED_ROLES = 16  # each costs a search of the prompt
 
 _log = logging.getLogger(__name__)
 
@@ -55,10 +59,23 @@ class ChatTemplate:
             given = with_tools_as_text(given, tools)
         for turns in readings(given):
             try:
-                return self._template.render({**self._defaults, **variables, "messages": turns})
+                prompt = self._template.render({**self._defaults, **variables, "messages": turns})
             except Exception as error:  # a template is a program, and can fail in any way
                 faults.append(error)
+            else:
+                self._check_roles(turns, prompt)
+                return prompt
         raise RequestError(f"the chat template refused these messages: {faults[0]}", "messages")
+
+    def _check_roles(self, turns: Sequence[Turn], prompt: str) -> None:
+        """Some templates write any role, and others, such as Qwen's, pass over those that they do not know."""
+        unusual = {turn["role"]: turn["content"].strip() for turn in turns if turn["role"] not in _ROLES}
+        for role, content in itertools.islice(unusual.items(), _MAX_CHECKED_ROLES):
+            if f"'{role}'" not in self.source and f'"{role}"' not in self.source and content not in prompt:
+                raise RequestError(
+                    f"the chat template leaves out turns with the role {role!r}; use one of {', '.join(_ROLES)}",
+                    "messages",
+                )
 
 
 class _GenerationTag(Extension):

@@ -144,3 +144,10 @@ def test_call_ids_are_shortened_for_a_template_that_needs_nine_characters():
     first, second, *results = rendered(source, parallel_calls("call_0123456789", "abcdefghi")).split()
     assert first != second == "abcdefghi"
     assert results == [second, first]
+
+
+def test_a_role_that_the_template_leaves_out_is_refused():
+    messages = [{"role": "human", "content": "Hello"}]
+    assert rendered(PLAIN, messages) == "[human:Hello]"
+    with pytest.raises(RequestError, match="'human'"):
+        rendered(PLAIN.replace("in messages", "in messages if m.role == 'user'"), messages)
