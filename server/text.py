@@ -119,7 +119,7 @@ class Text:
         """Checks a request. `settings` are fields of Sampling; an absent or None one is the checkpoint's default."""
         given = {name: value for name, value in settings.items() if value is not None}
         if "stop_token_ids" in given:
-            given["stop_token_ids"] = tuple(given["stop_token_ids"])
+            given["stop_token_ids"] = tuple(dict.fromkeys(given["stop_token_ids"]))  # the limit counts each id once
         sampling = Sampling(**{**self._sampling_defaults, **given})
         check_request(prompt.tokens, runnable(sampling), started)
         if structure.needs_grammar:

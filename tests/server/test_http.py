@@ -4,6 +4,9 @@ import httpx
 import openai
 import pytest
 
+import recipec
+from recipec.server.structure import Structure
+from recipec.server.text import Prompt
 from recipec.server.transport import MAX_BODY_BYTES
 from tests.server.harness import ENDLESS, OLD_ROUTE_ALLOWED, TINY_CONTEXT, eventually, serving
 from tests.server.templates import ADD, tool
@@ -116,6 +119,13 @@ def test_a_huge_prompt_is_refused_without_being_tokenized_whole(server):
         assert error["code"] == "context_length_exceeded"
         assert "characters" in error["message"]
     assert server.http.post("/tokenize", json={"prompt": text}).json()["count"] == len(text) + 1
+
+
+def test_repeated_stop_tokens_do_not_reach_the_engine(text_bundle):
+    with recipec.load(text_bundle, device="cpu") as engine:
+        settings = {"stop_token_ids": [70, 71] * 1000}
+        [answer] = engine._text.answers(Prompt([5]), settings, engine._started, Structure())
+    assert answer.sampling.stop_token_ids == (70, 71)
 
 
 def test_an_odd_history_is_answered(server):
