@@ -16,7 +16,7 @@ REPORT_FLAG = "--report-to-parent"
 
 def bundle_for(source: str | os.PathLike[str], device: str) -> Path:
     name = os.fspath(source)
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
     try:
         if path.is_dir() and not (path / "config.json").exists():
             return path  # a bundle, or else the loader says why not

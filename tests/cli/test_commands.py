@@ -92,6 +92,7 @@ def test_validate(text_bundle, tmp_path):
     ("words", "message"),
     [
         (["run", "bundles/[red]typo", "a"], "bundles/[red]typo does not exist"),
+        (["run", "~no-such-user/bundle", "a"], "does not exist"),
         (["run", ".", "a"], "not a bundle"),
         (["run", "wrong.yaml", "a"], "modle"),
         (["compile", "wrong.yaml"], "modle"),
