@@ -63,6 +63,7 @@ class Matcher:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            reason = _SOURCE_EXCERPT.sub("", self._matcher.get_error())
+            reason = _SOURCE_EXCERPT.sub("", self._matcher.get_error()).replace("<non-verbose/>", "")
+            reason = reason.replace("NoExtensionBias", "no text can satisfy it")
             message = f"the grammar of {self._param} cannot be used: {reason.strip()[:_MAX_MESSAGE_CHARACTERS]}"
             raise RequestError(message, self._param, "invalid_grammar")

@@ -157,6 +157,7 @@ def test_a_strict_tool_binds_its_calls_and_leaves_text_free(rig, kind, call):
         ({"json": {"$ref": "#/$defs/none"}}, "none"),
         ({"json": {"description": "a" * 200_000}}, "the limit is"),
         ({"json": "{"}, "JSON Schema object"),
+        ({"json": {"$ref": "#"}}, "no text can satisfy it$"),
         ({"regex": "("}, "regex"),
         ({"regex": "a", "choice": ["a"]}, "only one"),
         ({"regex": "a", "after": ""}, "after"),
