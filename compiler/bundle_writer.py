@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from recipec.compiler.hashing import file_matches, in_parallel
+from recipec.compiler.hashing import file_matches, in_parallel, remember_own_file, untouched_digest
 from recipec.compiler.wording import listed
 from recipec.schema.codec import encode_manifest, read_manifest, record_of
 from recipec.schema.errors import BundleError
@@ -38,8 +38,18 @@ def existing_manifest(destination: Path) -> Manifest | None:
 
 
 def is_intact(folder: Path, manifest: Manifest) -> bool:
-    largest_first = sorted(manifest.files, key=lambda name: -manifest.files[name].size)
-    return all(in_parallel(lambda name: file_matches(folder / name, manifest.files[name]), largest_first))
+    """Reads every file but the shards that nothing has touched since a compile wrote them."""
+
+    def matches(name: str) -> bool:
+        path, record = folder / name, manifest.files[name]
+        return untouched_digest(path) == record.sha256 or file_matches(path, record)
+
+    return all(in_parallel(matches, sorted(manifest.files, key=lambda name: -manifest.files[name].size)))
+
+
+def remember_shards(folder: Path, manifest: Manifest) -> None:
+    for shard in manifest.shards:
+        remember_own_file(folder / shard.file, manifest.files[shard.file].sha256)
 
 
 def write_files(folder: Path, files: dict[str, bytes]) -> dict[str, FileRecord]:

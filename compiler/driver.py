@@ -99,4 +99,5 @@ def compile_recipe(
             files=dict(sorted(files.items())),
         )
         bundle_writer.write_manifest(folder, manifest)
+    bundle_writer.remember_shards(destination, manifest)
     return Compiled(destination, manifest, rebuilt=True)

@@ -42,18 +42,21 @@ def file_matches(path: Path, record: FileRecord) -> bool:
         return False
 
 
+def untouched_digest(path: Path) -> str | None:
+    """The SHA-256 that is remembered for a file, unless the file has been touched since."""
+    with suppress(OSError, ValueError):
+        stamp, digest = json.loads(_memo(path).read_bytes())
+        if stamp == _stamp(path.stat()):
+            return str(digest)
+    return None
+
+
 def remembered_digest(path: Path, on_bytes: Callable[[int], None]) -> str:
     """A file's SHA-256, read again only if the file has been touched since last time."""
     status = path.stat()
-    # The change time also betrays a copy that kept the size and the modification time.
-    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-    memo = cache_folder() / "digests" / hashlib.sha256(bytes(path.resolve())).hexdigest()
-    with suppress(OSError, ValueError):
-        old_stamp, old_digest = json.loads(memo.read_bytes())
-        if old_stamp == stamp:
-            on_bytes(status.st_size)
-            return str(old_digest)
-
+    if known := untouched_digest(path):
+        on_bytes(status.st_size)
+        return known
     settled = time.time() - status.st_mtime > _SETTLED_SECONDS
     digest = hashlib.sha256()
     with path.open("rb") as file:
@@ -61,7 +64,28 @@ def remembered_digest(path: Path, on_bytes: Callable[[int], None]) -> str:
             digest.update(chunk)
             on_bytes(len(chunk))
     if settled:
-        with suppress(OSError):  # a read-only cache costs only time
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            memo.write_text(json.dumps([stamp, digest.hexdigest()]))
+        _remember(path, status, digest.hexdigest())
     return digest.hexdigest()
+
+
+def remember_own_file(path: Path, digest: str) -> None:
+    """For a file just written or checked. It is backdated, so that even an immediate change gets another timestamp."""
+    with suppress(OSError):
+        settled = time.time() - _SETTLED_SECONDS
+        os.utime(path, (settled, settled))
+        _remember(path, path.stat(), digest)
+
+
+def _remember(path: Path, status: os.stat_result, digest: str) -> None:
+    with suppress(OSError):  # a read-only cache costs only time
+        _memo(path).parent.mkdir(parents=True, exist_ok=True)
+        _memo(path).write_text(json.dumps([_stamp(status), digest]))
+
+
+def _memo(path: Path) -> Path:
+    return cache_folder() / "digests" / hashlib.sha256(bytes(path.resolve())).hexdigest()
+
+
+def _stamp(status: os.stat_result) -> str:
+    """The change time also betrays a copy that kept the size and the modification time."""
+    return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

@@ -5,6 +5,7 @@ import sys
 import pytest
 from safetensors.torch import load_file, save_file
 
+from recipec.compiler import hashing
 from recipec.compiler.driver import compile_recipe
 from recipec.schema.codec import read_manifest, record_of
 from recipec.schema.errors import BundleError, CheckpointError, RecipeError
@@ -107,3 +108,14 @@ def test_wrong_targets_and_outputs_are_refused(llama, recipe):
         build(recipe, targets=["sm_75"])
     with pytest.raises(BundleError, match="is not a bundle"):
         compile_recipe(recipe, llama, targets=["cpu"])
+
+
+def test_an_unchanged_compile_reads_no_shard_until_it_is_touched(recipe, tmp_path, monkeypatch):
+    first = compile_recipe(recipe, tmp_path / "again", targets=["cpu"], progress=False)
+    shard, hashed, hash_file = first.path / first.manifest.shards[0].file, [], hashing.record_of_file
+    monkeypatch.setattr(hashing, "record_of_file", lambda path: hashed.append(path) or hash_file(path))
+    for touched in (False, True):
+        if touched:
+            shard.touch()
+        assert not compile_recipe(recipe, first.path, targets=["cpu"], progress=False).rebuilt
+        assert (shard in hashed) == touched
