@@ -53,11 +53,14 @@ def product_tile(target: str, dtype: DType, rows: int, outputs: int, inputs: int
     return tile
 
 
-def attention_tile(target: str, dtype: DType, head_size: int, striped: bool) -> AttentionTile:
+def attention_tile(target: str, dtype: DType, head_size: int, striped: bool, width: int) -> AttentionTile:
+    """Stages change when pages are fetched, and no arithmetic."""
     if dtype == "float32":
         return AttentionTile(16, warps=4, stages=1)
     page_bytes = 2 * PAGE_TOKENS * power_of_two(head_size) * 2  # of one head's keys and values
     stages = 3 if 5 * page_bytes <= SHARED_KIB[target] * 1024 else 2
+    if not striped and width <= PAGE_TOKENS and stages == 3:
+        stages = 7  # a short chunk has few blocks, each of which walks the whole context and waits on memory
     return AttentionTile(16 if striped else 64, warps=4, stages=stages)
 
 

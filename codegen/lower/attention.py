@@ -41,11 +41,11 @@ def attention(site: Site) -> None:
     heads, dtype = site["queries"][1] // size, site.buffers["cache"].dtype
     first_lane, batch, width = (int(site.op.attributes[name]) for name in ("first_lane", "batch", "width"))
     # In a round, page j belongs to stripe j mod stripes. A prompt's row walks its pages in order, however the prompt
-    # is cut into chunks. Each kind has one kernel for every shape, so a row's bits do not depend on its company.
+    # is cut into chunks. Neither kind's arithmetic varies with the shape, so a row's bits do not depend on its company.
     striped, capacity = not site.op.attributes["prompt"], batch * width
     assert not (striped and first_lane), "the workspace is indexed by row, so the lanes of rounds must come first"
     stripes = min(_MAX_STRIPES, power_of_two(blocks(_STRIPED_BLOCKS, kv_heads))) if striped else 1
-    tile = tiles.attention_tile(site.target, dtype, size, striped)
+    tile = tiles.attention_tile(site.target, dtype, size, striped, width)
     if striped:
         site.reserve("partials", (capacity, heads, stripes, size), "float32")
         site.reserve("shares", (capacity, heads, stripes), "float32")
