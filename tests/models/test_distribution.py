@@ -163,7 +163,7 @@ def p_value_with_everything(folder, device, target, samples):
     law = Counter()
     for text, mass in joint_law(target, PAIR).items():
         law[text[: text.index(2) + 1] if 2 in text else text] += mass
-    draft = tiny_checkpoint(folder / "draft", "llama", seed=4, **SHAPE)
+    draft = tiny_checkpoint(folder / "draft", "llama", seed=9, **SHAPE)  # it often drafts 2, 3 and 4
     model = {"checkpoint": target, "dtype": "float32"}
     bundle = build(
         folder,
@@ -174,8 +174,7 @@ def p_value_with_everything(folder, device, target, samples):
         capacities={"context": 64, "concurrency": 16},
     )
     with started(bundle, history_drafts=True) as engine:
-        engine._history.extend(-1, [*PROMPT[-3:], 0, 3, *PROMPT[-3:], 4, 1])  # one draft, which the model then extends
-        engine._history.end(-1)
+        engine._history.extend(-1, [*PROMPT[-3:], 3, 1])  # after a first token of 3: one draft, which the model extends
         engine._history.extend = lambda response, tokens: None
         answers = generate(engine, [(PROMPT, STOPPING, partial(Forbidding, *PAIR))] * samples)
     sources = {event.draft_sources for answer in answers for event in answer.events}
@@ -193,7 +192,7 @@ def test_the_law_holds_with_a_grammar_a_stop_token_and_shared_history(tmp_path, 
     [
         (lambda draft, log_p: log_p == -torch.inf, Row.DRAFT, -1),
         (lambda draft, log_p: draft == 2, Row.DRAFT, -1),
-        (lambda draft, log_p: draft == 1, Row.CERTAIN, 1),
+        (lambda draft, log_p: draft == 4, Row.CERTAIN, 1),
     ],
     ids=["cut before a forbidden draft", "cut before EOS", "a point mass where a copy agrees"],
 )
