@@ -17,7 +17,7 @@ from benchmarks.engines import POLICY, open_engine, random_prompt
 from recipec.compiler.driver import compile_recipe
 from recipec.runtime.devices import local_target
 from recipec.runtime.engine import Engine
-from recipec.runtime.messages import Options, Submit
+from recipec.runtime.messages import Submit
 from recipec.schema.manifest import Entry
 from recipec.schema.targets import CPU
 
@@ -79,7 +79,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         for verifier in VERIFIERS:
             bundle = compile_bundle(Path(folder), verifier)
-            with open_engine(bundle, Options(adaptive=False, gpu_memory=2 << 30, seed=0)) as engine:
+            with open_engine(bundle, adaptive=False, gpu_memory=2 << 30) as engine:
                 card = engine.device.name
                 times |= {(verifier, batch): round_microseconds(engine, batch) for batch in BATCHES}
     print(f"{card}, {CONFIG['vocab_size']:,} tokens, {DRAFTS} drafts: microseconds a round\n")
