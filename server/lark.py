@@ -10,6 +10,9 @@ from llguidance.gbnf_to_lark import any_to_lark
 from recipec.server.structure import Format, Structure
 from recipec.server.tools import ARGUMENTS_MARKER, Tool, ToolUse
 
+# Where only one text can follow, llguidance would force the tokenizer's split of it, even into an EOS token. It would
+# also tokenize all of that text for each mask, which none of its limits counts.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 # Whitespace is bounded, since a small model that may write any amount of it often writes nothing else.
 _JSON_WHITESPACE = r" |\n[ \t]{0,40}"
 _GAP = r"/[ \n]{1,4}/?"  # beside a marker
@@ -36,16 +39,8 @@ class _Writer:
             start = (
                 f"{thought} {start}" if reasoning.is_open else f"({self._text(reasoning.opener)} {thought})? {start}"
             )
-        options = json.dumps({"no_forcing": self._spells_special_token(structure)})
-        source = "\n".join([f"%llguidance {options}", f"start: {start}", *self._rules])
+        source = "\n".join([_OPTIONS, f"start: {start}", *self._rules])
         return json.dumps({"grammars": [{"lark_grammar": source}, *self._subgrammars]})
-
-    def _spells_special_token(self, structure: Structure) -> bool:
-        """Where only one text can follow, llguidance forces the tokenizer's split of it, even into an EOS token."""
-        tools = structure.use.tools.values() if structure.use else ()
-        given = [structure.format and structure.format.value, *(tool.parameters for tool in tools)]
-        text = json.dumps(given, ensure_ascii=False).replace("\\", "")
-        return any(map(self._tokenizer.is_special_token, self._tokenizer.tokenize_bytes(text.encode(errors="replace"))))
 
     def _answer(self, structure: Structure) -> str:
         use = structure.use

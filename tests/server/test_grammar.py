@@ -106,6 +106,35 @@ def test_the_text_of_a_special_token_is_spelt_out(rig, options):
     assert rig.tokenizer.decode(rig.wander(rig.start(**options), random.Random(0))) == "<|im_end|>!"
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"regex": "hello " * 20_000},
+        {"regex": "(hello ){100000}"},
+        {"choice": ["hello " * 20_000]},
+        {"grammar": '%llguidance {"no_forcing": false}\nstart: "hello "{50000}'},
+    ],
+)
+def test_a_mask_does_not_tokenize_the_fixed_text_ahead(rig, options):
+    """If it did, it would allow only the first token of that split."""
+    [allowed] = rig.allowed(rig.start(**options))
+    assert {"h", "he", "hello"} <= {rig.tokenizer.id_to_token(token) for token in np.flatnonzero(allowed)}
+
+
+def test_a_large_schema_is_within_the_limits(rig):
+    kinds = [
+        ({"enum": [f"colour {number}" for number in range(50)]}, "colour 7"),
+        ({"type": "string", "pattern": r"^[a-z.]{1,64}@[a-z]{2,20}\.com$"}, "ada@example.com"),
+        ({"type": "string", "maxLength": 200}, "Some words."),
+        ({"type": "string", "format": "date"}, "2024-02-03"),
+        ({"type": "integer", "minimum": -3, "maximum": 1234}, 56),
+    ] * 2
+    inner = {"type": "object", "properties": {f"field{at}": kind for at, (kind, _) in enumerate(kinds)}}
+    schema = {"type": "object", "properties": {f"part{at}": inner for at in range(10)}}
+    part = {f"field{at}": value for at, (_, value) in enumerate(kinds)}
+    assert rig.accepts(rig.start(json=schema), json.dumps(dict.fromkeys(schema["properties"], part)))
+
+
 def test_a_token_may_hold_the_markers_end_and_the_answers_start(rig):
     constraint = rig.start(json={"type": "string"}, after="</end>")
     constraint.advance(rig.tokenizer.encode("a</end").ids)
