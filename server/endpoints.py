@@ -26,7 +26,7 @@ from recipec.server.fields import (
     unsupported,
 )
 from recipec.server.grammars import Grammar
-from recipec.server.logprobs import LogprobsWriter
+from recipec.server.logprobs import LogprobsWriter, check_logprob_entries
 from recipec.server.replies import ChatReply, CompletionReply, Echo, Reply
 from recipec.server.structure import Structure, structure_of
 from recipec.server.text import Prompt, Text
@@ -146,13 +146,15 @@ class Endpoints:
 
     def _answers(self, body: GenerationBody, prompts: Sequence[Prompt], structure: Structure) -> list[Answer]:
         settings = body.settings()
-        return [
+        answers = [
             answer
             for prompt in prompts
             for answer in self._text.answers(
                 prompt, settings, self._started, structure, body.stop, body.skip_special_tokens, body.n
             )
         ]
+        check_logprob_entries(answers, self._started.context)
+        return answers
 
     def _logprobs_writer(self, answers: Sequence[Answer]) -> LogprobsWriter | None:
         return None if answers[0].sampling.logprobs is None else LogprobsWriter(self._text.optional_tokenizer)

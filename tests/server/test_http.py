@@ -5,6 +5,10 @@ import openai
 import pytest
 
 import recipec
+from recipec.runtime.messages import Sampling
+from recipec.server.answer import Answer
+from recipec.server.logprobs import check_logprob_entries
+from recipec.server.stops import StopStrings
 from recipec.server.structure import Structure
 from recipec.server.text import Prompt
 from recipec.server.transport import MAX_BODY_BYTES
@@ -156,6 +160,29 @@ def test_a_prompt_can_be_scored_alone(server):
     assert [(choice.text, choice.finish_reason) for choice in reply.choices] == [("ab", "length"), ("c", "length")]
     assert [len(choice.logprobs.token_logprobs) for choice in reply.choices] == [3, 2]
     assert reply.usage.completion_tokens == 0
+
+
+def test_several_answers_have_a_limit_on_their_logprobs():
+    def answers(count, tokens, **settings):
+        return [Answer([5] * tokens, Sampling(**settings), None, StopStrings(()))] * count
+
+    scored = {"max_tokens": 1, "logprobs": 1, "prompt_logprobs": 1}
+    for fitting in (answers(64, 8191, **scored), answers(1, 1, logprobs=20), answers(128, 1)):
+        check_logprob_entries(fitting, 1 << 17)
+    check_logprob_entries(answers(2, 1, logprobs=20, max_tokens=10**30), 4096)
+    for excessive in (answers(64, 8192, **scored), answers(5, 1, logprobs=0)):
+        with pytest.raises(recipec.RequestError, match="the limit is 524288"):
+            check_logprob_entries(excessive, 1 << 17)
+
+
+def test_too_many_logprobs_are_refused_before_any_stream(text_bundle):
+    with serving(text_bundle) as roomy:
+        for path, fields in (
+            (COMPLETIONS, {"prompt": ["a" * 200] * 2, "echo": True, "logprobs": 20, "max_tokens": 0}),
+            (CHAT, {"messages": HELLO, "logprobs": True, "top_logprobs": 20}),
+        ):
+            response = roomy.http.post(path, json=fields | {"n": 128, "stream": True})
+            assert (response.status_code, response.json()["error"]["code"]) == (400, "too_many_logprobs")
 
 
 def test_a_stop_string_cuts_the_logprobs_too(server):
