@@ -66,9 +66,8 @@ class Endpoints:
 
     async def tokenize(self, request: Request) -> Response:
         body = await self._read(TokenizeBody, request)
-        work = asyncio.get_running_loop().run_in_executor(self._tokenize_thread, self._tokenized, body)
-        tokens = (await while_connected(request, work)).tokens
-        return JSONResponse({"count": len(tokens), "max_model_len": self._started.context, "tokens": tokens})
+        work = asyncio.get_running_loop().run_in_executor(self._tokenize_thread, self._tokenize_reply, body)
+        return await while_connected(request, work)
 
     async def detokenize(self, request: Request) -> Response:
         tokens = (await self._read(DetokenizeBody, request)).tokens
@@ -105,6 +104,13 @@ class Endpoints:
         body = await asyncio.to_thread(parse_body, kind, await read_body(request))
         self._check_model(body.model)
         return body
+
+    def _tokenize_reply(self, body: TokenizeBody) -> Response:
+        tokens = self._tokenized(body).tokens
+        reply = {"count": len(tokens), "max_model_len": self._started.context, "tokens": tokens}
+        if body.return_token_strs:
+            reply["token_strs"] = self._text.tokenizer("return_token_strs").entries(tokens)
+        return JSONResponse(reply)
 
     def _tokenized(self, body: TokenizeBody) -> Prompt:
         if body.prompt is not None and body.messages is None:

@@ -4,7 +4,7 @@ import dataclasses
 import logging
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, field_validator
 from pydantic_core import from_json
 
 from recipec.runtime.messages import Sampling
@@ -74,6 +74,13 @@ _List = Annotated[list[T], Field(fail_fast=True)]
 _TokenKey = Annotated[int, Field(strict=False)]  # JSON's keys are strings
 
 
+def _int_if_whole(given: object) -> object:
+    return int(given) if isinstance(given, float) and given.is_integer() else given
+
+
+_Whole = Annotated[int, BeforeValidator(_int_if_whole)]  # some clients write every number as a float
+
+
 class Fields(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -93,23 +100,23 @@ class StreamOptions(Fields):
 class GenerationBody(Body):
     """The runtime checks the ranges of the sampling fields."""
 
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    min_tokens: int | None = None
+    max_tokens: _Whole | None = None
+    max_completion_tokens: _Whole | None = None
+    min_tokens: _Whole | None = None
     temperature: float | None = None
-    top_k: int | None = None
+    top_k: _Whole | None = None
     top_p: float | None = None
     min_p: float | None = None
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     logit_bias: dict[_TokenKey, float] | None = Field(None, description="an object that maps token ids to numbers")
-    seed: int | None = None
+    seed: _Whole | None = None
     ignore_eos: bool | None = None
-    stop_token_ids: _List[int] | None = None
+    stop_token_ids: _List[_Whole] | None = None
 
     stop: str | _List[str] | None = Field(None, description="a string or a list of strings")
-    n: int = Field(1, ge=1, le=MAX_CHOICES)
+    n: _Whole = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     return_token_ids: bool = False
@@ -140,7 +147,7 @@ class CompletionBody(GenerationBody):
         description="a string, a list of token ids, or a list of either"
     )
     add_special_tokens: bool = True
-    logprobs: Annotated[int, Field(ge=0, le=MAX_LOGPROBS)] | Literal[False] | None = Field(
+    logprobs: Annotated[_Whole, Field(ge=0, le=MAX_LOGPROBS)] | Literal[False] | None = Field(
         None, description=f"a whole number from 0 to {MAX_LOGPROBS}"
     )
 
@@ -168,7 +175,7 @@ class ChatBody(GenerationBody, TemplateFields):
     messages: _List[dict[str, Any]]
     add_special_tokens: bool = False
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_LOGPROBS)
+    top_logprobs: _Whole = Field(0, ge=0, le=MAX_LOGPROBS)
     tool_choice: str | dict[str, Any] = Field("auto", description="a string or an object")
     parallel_tool_calls: bool = True
 
@@ -182,6 +189,7 @@ class TokenizeBody(Body, TemplateFields):
     prompt: str | None = None
     messages: _List[dict[str, Any]] | None = None
     add_special_tokens: bool | None = None
+    return_token_strs: bool = False
 
 
 class DetokenizeBody(Body):
@@ -201,6 +209,8 @@ def parse_body(kind: type[B], data: bytes) -> B:
     given = {name: value for name, value in document.items() if value is not None}
     for name, value in given.items():
         if name in kind.model_fields or name in _HARMLESS:
+            continue
+        if name == "best_of" and value == given.get("n"):  # every answer is returned, so none is chosen
             continue
         if name in _REFUSED:
             if value not in _REFUSED[name]:

@@ -58,6 +58,10 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._tokenizer.decode(tokens, skip_special_tokens=False))
 
+    def entries(self, tokens: Sequence[int]) -> list[str]:
+        """As the vocabulary spells them."""
+        return [self._tokenizer.id_to_token(token) or "" for token in tokens]
+
     def shows(self, token: int, skip_special_tokens: bool, markers: Sequence[str] = ()) -> bool:
         """Whether a token adds to the text, as those of `markers` do. A model may have more ids than its tokenizer."""
         if skip_special_tokens and token in self._special:

@@ -43,6 +43,20 @@ def test_tokenize_and_detokenize(server):
     assert server.http.post("/detokenize", json={"tokens": plain["tokens"][1:]}).json() == {"prompt": "é!"}
 
 
+def test_tokenize_can_spell_its_tokens(server):
+    reply = server.http.post("/tokenize", json={"prompt": "a b", "return_token_strs": True}).json()
+    assert reply["token_strs"] == ["<|im_start|>", "a", "Ġ", "b"]
+
+
+def test_whole_floats_and_an_idle_best_of_are_accepted(server):
+    whole = {"max_tokens": 4, "min_tokens": 4, "top_k": 40, "seed": 1, "n": 2, "best_of": 2, "logprobs": 0}
+    floats = {name: float(value) for name, value in whole.items()}
+    expected, got = (server.complete("a", **fields, stop_token_ids=[70.0]).choices for fields in (whole, floats))
+    assert [(one.text, one.logprobs.tokens) for one in got] == [(one.text, one.logprobs.tokens) for one in expected]
+    [choice] = server.chat(HELLO, max_completion_tokens=1.0, logprobs=True, top_logprobs=2.0).choices
+    assert [len(entry.top_logprobs) for entry in choice.logprobs.content] == [2]
+
+
 def test_a_chat_prompt_has_one_bos(server):
     tokens = server.http.post("/tokenize", json={"messages": HELLO}).json()["tokens"]
     prompt = server.http.post("/detokenize", json={"tokens": tokens}).json()["prompt"]
@@ -223,6 +237,9 @@ def test_idle_fields_pass_and_unknown_ones_are_logged_once(server):
                 ("top_p", 2),
                 ("max_tokens", -1),
                 ("max_tokens", True),
+                ("max_tokens", 4.5),
+                ("logprobs", 21.0),
+                ("n", 0.0),
                 ("n", 0),
                 ("n", 7),
                 ("stop", [""]),
