@@ -4,10 +4,11 @@ import itertools
 import operator
 import os
 from collections import deque
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Integral, Real
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from recipec._options import Device, engine_options
 from recipec._sources import bundle_for
@@ -27,7 +28,7 @@ from recipec.server.text import Prompt, Text
 __all__ = ["Chunk", "Engine", "Generation", "Logprobs", "compile", "load", "validate"]
 
 _Path = str | os.PathLike[str]
-_Prompt = str | Sequence[int] | Sequence[Message]
+_Prompt = str | Iterable[int] | Iterable[Message]
 
 
 def compile(
@@ -140,6 +141,9 @@ class Engine:
         `sampling` takes the names of the HTTP API, such as max_tokens, temperature and seed.
         """
         self._open_runtime()
+        _check_settings(
+            stop=stop, structured_outputs=structured_outputs, chat_template_kwargs=chat_template_kwargs, **sampling
+        )
         prepared = self._prepared(prompt, chat_template_kwargs or {})
         structure = structure_of(prepared.reasoning, structured_outputs=structured_outputs)
         [answer] = self._text.answers(prepared, sampling, self._started, structure, stop)
@@ -167,12 +171,18 @@ class Engine:
     def _prepared(self, prompt: _Prompt, variables: Mapping[str, Any]) -> Prompt:
         if isinstance(prompt, str):
             return self._text.plain_prompt(prompt, context=self.context)
-        if any(isinstance(item, Mapping) for item in prompt):
-            return self._text.chat_prompt(cast(Sequence[Message], prompt), variables, context=self.context)
+        wrong = RequestError("the prompt must be a string, token ids or chat messages", "prompt")
         try:
-            return Prompt([operator.index(token) for token in cast(Sequence[int], prompt)])
+            iterator = iter(prompt)
         except TypeError:
-            raise RequestError("the prompt must be a string, token ids or chat messages", "prompt") from None
+            raise wrong from None
+        items: list[Any] = list(iterator)
+        if any(isinstance(item, Mapping) for item in items):
+            return self._text.chat_prompt(items, variables, context=self.context)
+        try:
+            return Prompt([operator.index(token) for token in items])
+        except TypeError:
+            raise wrong from None
 
     def _chunks(self, answer: Answer, grammar: Grammar | None) -> Generator[Chunk, None, None]:
         request = next(self._numbers)
@@ -216,3 +226,37 @@ class Engine:
         inbox.append(arrival)
         if isinstance(arrival, RequestError) or arrival.finish_reason:
             self._abandon(event.request)
+
+
+def _holds(value: object, kind: type) -> bool:
+    try:
+        return isinstance(value, Collection) and all(isinstance(item, kind) for item in value)
+    except TypeError:  # an array of no dimensions
+        return False
+
+
+_Form = tuple[str, Callable[[Any], bool]]
+_WHOLE: _Form = "a whole number", lambda value: isinstance(value, Integral) and not isinstance(value, bool)
+_NUMBER: _Form = "a number", lambda value: isinstance(value, Real)
+_OPTIONS: _Form = "a mapping with string keys", lambda value: isinstance(value, Mapping) and _holds(value, str)
+_SETTINGS: dict[str, _Form] = {
+    **dict.fromkeys(("max_tokens", "min_tokens", "top_k", "seed", "logprobs", "prompt_logprobs"), _WHOLE),
+    **dict.fromkeys(("temperature", "top_p", "min_p"), _NUMBER),
+    **dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), _NUMBER),
+    **dict.fromkeys(("structured_outputs", "chat_template_kwargs"), _OPTIONS),
+    "ignore_eos": ("True or False", lambda value: isinstance(value, bool)),
+    "logit_bias": ("a mapping of token ids to numbers", lambda value: isinstance(value, Mapping)),
+    "stop": ("a string or a list of strings", lambda value: isinstance(value, Sequence) and _holds(value, str)),
+    "stop_token_ids": ("a list of token ids", lambda value: _holds(value, Integral)),
+}
+
+
+def _check_settings(**settings: object) -> None:
+    """Names and types only: the runtime checks the ranges."""
+    for name, value in settings.items():
+        if name not in _SETTINGS:
+            message = f"{name} is not a setting; the settings are {', '.join(sorted(_SETTINGS))}"
+            raise RequestError(message, name, "unsupported_parameter")
+        form, fits = _SETTINGS[name]
+        if value is not None and not fits(value):
+            raise RequestError(f"{name} must be {form}", name)

@@ -82,8 +82,36 @@ def test_a_bad_request_is_raised_by_the_call(engine):
     assert caught.value.code == "context_length_exceeded"
     with pytest.raises(recipec.RequestError, match="token ids"):
         engine.stream(["a", "b"])
-    with pytest.raises(TypeError, match="temprature"):
-        engine.stream("a", temprature=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("temprature", 0),
+        ("temperature", "hot"),
+        ("max_tokens", 0.0),
+        ("ignore_eos", "no"),
+        ("logit_bias", [1]),
+        ("logit_bias", {1: "a"}),
+        ("stop", 3),
+        ("stop", [3]),
+        ("stop_token_ids", 3),
+        ("stop_token_ids", [[3]]),
+        ("structured_outputs", "json"),
+        ("chat_template_kwargs", ["a"]),
+        ("prompt", None),
+        ("prompt", 5),
+    ],
+)
+def test_an_unknown_or_mistyped_setting_is_refused_by_name(engine, name, value):
+    with pytest.raises(recipec.RequestError, match=name) as caught:
+        engine.stream(**{"prompt": "a", name: value})
+    assert caught.value.param == name
+
+
+@pytest.mark.parametrize("prompt", [[1, 5, 6], [{"role": "user", "content": "Hi"}]])
+def test_a_prompt_may_be_an_iterator(engine, prompt):
+    assert engine.generate(iter(prompt), **TWENTY).token_ids == engine.generate(prompt, **TWENTY).token_ids
 
 
 def test_a_closed_engine_says_so(ids_bundle):
