@@ -1,4 +1,5 @@
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,9 @@ from recipec.runtime.devices import local_target
 
 # Triton reads this when it is imported. Kernels are compiled in child processes, which do not inherit it.
 os.environ["TRITON_INTERPRET"] = "1"
+
+# A shell starts a background job with Ctrl-C ignored, and the commands under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 RECIPES = Path(__file__).parent.parent / "recipes"
 
