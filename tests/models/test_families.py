@@ -4,10 +4,12 @@ import random
 
 import numpy as np
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from recipec.runtime.messages import Sampling
 from tests.checkpoints import tiny_checkpoint
-from tests.engines import DEVICES, build, emitted_logits, started
+from tests.engines import DEVICES, build, emitted_logits, generate, started
 from tests.models.reference import reference_model, teacher_forced
 
 LLAMA3_ROPE = {
@@ -52,3 +54,32 @@ def test_logits_match_transformers(tmp_path, device, family, config):
     model = reference_model(checkpoint)
     for prompt, answer, ours in zip(prompts, answers, logits, strict=True):
         np.testing.assert_allclose(ours, teacher_forced(model, prompt, answer.tokens), atol=2e-4, rtol=0)
+
+
+def test_a_head_that_is_stored_though_tied_changes_nothing(tmp_path):
+    weights = tiny_checkpoint(tmp_path / "model", "llama", tie_word_embeddings=True) / "model.safetensors"
+
+    def tokens():
+        with started(build(tmp_path, "cpu", model={"checkpoint": weights.parent}, widths=[1, 2])) as engine:
+            return generate(engine, [([5, 6, 7], Sampling(max_tokens=20, seed=1, ignore_eos=True))])[0].tokens
+
+    before = tokens()
+    save_file(load_file(weights) | {"lm_head.weight": torch.randn(300, 64)}, tmp_path / "with head")
+    (tmp_path / "with head").replace(weights)
+    assert tokens() == before
+
+
+def test_no_padding_id_is_ever_emitted(tmp_path):
+    """The target has 128 more rows than its tokenizer and its drafter."""
+    target = tiny_checkpoint(tmp_path / "target", "qwen2", tokenizer=True, vocab_size=259 + 128)
+    drafter = tiny_checkpoint(tmp_path / "drafter", "qwen2", tokenizer=True, vocab_size=259)
+    bundle = build(tmp_path, "cpu", model={"checkpoint": target}, drafter={"checkpoint": drafter}, widths=[1, 3])
+    requests = [
+        ([5], Sampling(max_tokens=60, temperature=3, seed=seed, ignore_eos=True, logprobs=5)) for seed in (None, 1)
+    ]
+    with started(bundle) as engine:
+        answers = generate(engine, requests)
+    events = [event for answer in answers for event in answer.events]
+    alternatives = [token for event in events for entry in event.logprobs for token, _ in entry.top]
+    assert all(answer.accepted for answer in answers)
+    assert max(*alternatives, *(token for event in events for token in event.tokens + event.drafts)) < 259
