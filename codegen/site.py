@@ -10,7 +10,13 @@ from recipec.schema.buffers import ITEM_BYTES, Arena, Buffer, DType
 from recipec.schema.program import Op
 from recipec.schema.targets import capability
 
-_POINTER_TYPES: dict[DType, str] = {"float32": "*fp32", "bfloat16": "*bf16", "int32": "*i32"}
+_POINTER_TYPES: dict[DType, str] = {
+    "float32": "*fp32",
+    "bfloat16": "*bf16",
+    "int32": "*i32",
+    "int64": "*i64",
+    "uint8": "*u8",
+}
 
 Scalar = tuple[Literal["i32", "i64"], int]  # the parameter's type, and a value that fits an int32
 

@@ -1,12 +1,33 @@
 """Records ops over buffers. Model, drafter and round code all write to a Graph."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from recipec.ops import OPS
 from recipec.ops.registry import Access, OpFunction
-from recipec.schema.buffers import Arena, Buffer, DType, Kind, aligned
+from recipec.schema.buffers import Arena, Buffer, DType, Kind, Layout, aligned
 from recipec.schema.program import Attribute, Op, Phase
+
+
+@dataclass(frozen=True)
+class Matrix:
+    """A weight in one of the layouts of `ops.layouts`."""
+
+    weight: Buffer
+    layout: Layout = "plain"
+    scales: Buffer | None = None
+    factors: Buffer | None = None
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        rows, columns = self.weight.shape
+        return rows, columns * (2 if self.layout == "nvfp4" else 1)
+
+    @property
+    def operands(self) -> dict[str, Buffer | str | None]:
+        """Under the names that every op which reads a matrix gives them."""
+        layout = None if self.layout == "plain" else self.layout
+        return {"weight": self.weight, "scales": self.scales, "factors": self.factors, "layout": layout}
 
 
 @dataclass
@@ -15,6 +36,8 @@ class Storage:
 
     buffers: dict[str, Buffer] = field(default_factory=dict)
     sizes: dict[Arena, int] = field(default_factory=dict)
+    # Weights that are not one plain buffer. Stacked tensors that differ in layout make several bands of rows.
+    packed: dict[str, tuple[Matrix, ...]] = field(default_factory=dict)
 
     def declare(self, name: str, kind: Kind, arena: Arena, dtype: DType, shape: Sequence[int]) -> Buffer:
         if name not in self.buffers:
@@ -33,6 +56,9 @@ class Graph:
     ops: list[Op] = field(default_factory=list)
     buffers: dict[str, Buffer] = field(default_factory=dict)
     seams: set[str] = field(default_factory=set)  # buffers that no fusion may reach across
+    # By the name of carried state that a round leaves as it found it. Each gets the spans once their accepted counts
+    # are in the requests, and emits what advances that state and writes it to Order.SPARE at a page boundary.
+    commits: dict[str, Callable[[Buffer], None]] = field(default_factory=dict)
 
     def __getitem__(self, name: str) -> Buffer:
         return self.buffers.get(name) or self.storage.buffers[name]

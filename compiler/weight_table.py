@@ -1,27 +1,40 @@
 """A model's logical weights, and what each is made from."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from recipec.schema.buffers import DType
+
+Packing = Literal[
+    "never",  # its ops read plain values, so it is unpacked if the checkpoint has it packed
+    "as_stored",  # packed if the checkpoint has it so; `model.quantize` leaves it alone
+    "projection",  # `model.quantize` packs it too
+    "bulk",  # experts and lookup tables: most of the bytes of a model that has them
+]
 
 
 @dataclass(frozen=True)
 class Part:
-    """A checkpoint tensor, by its name there, with the shape that the config implies."""
+    """A checkpoint tensor, by its name and shape when it is not packed."""
 
     name: str
     shape: tuple[int, ...]
+    rows: tuple[range, ...] | None = None  # the stretches of its first dimension to take, in order; None: all
 
 
 @dataclass(frozen=True)
 class Weight:
-    """Either checkpoint tensors stacked along their first dimension, or values computed from the config."""
+    """Checkpoint tensors laid end to end, or values computed from the config. With both, values replace noise."""
 
     shape: tuple[int, ...]
     parts: tuple[Part, ...] = ()
     values: tuple[float, ...] | None = None
     dtype: DType | None = None  # None: the bundle's
-    random_mean: float = 0.0  # under `weights: random`, parts are replaced by uniform noise
+    fused: Part | None = None  # one tensor that some checkpoints have in place of all the parts
+    plus: float = 0.0  # added to each stored value, for a norm that multiplies by 1 + w
+    packing: Packing = "never"
+    lookup: bool = False  # a table of which a token reads a few rows, so that it can stay in host memory
+    random_mean: float = 0.0  # under `weights: random`, parts are replaced by uniform noise; `plus` is not added
     random_deviation: float = 0.02
 
 

@@ -4,7 +4,24 @@ A parameter's annotation says whether the op reads or writes that buffer; keywor
 fixed at compile time. Stored programs name ops and their parameters, so both may be added to but never renamed.
 """
 
-from recipec.ops import attention, chain, drafting, layers, logprobs, product, rows, sampling, state, transaction
+from recipec.ops import (
+    attention,
+    chain,
+    drafting,
+    experts,
+    layers,
+    logprobs,
+    ngrams,
+    product,
+    recurrence,
+    rings,
+    rows,
+    sampling,
+    selection,
+    state,
+    streams,
+    transaction,
+)
 from recipec.ops.registry import OPS
 
 __all__ = [
@@ -12,11 +29,17 @@ __all__ = [
     "attention",
     "chain",
     "drafting",
+    "experts",
     "layers",
     "logprobs",
+    "ngrams",
     "product",
+    "recurrence",
+    "rings",
     "rows",
     "sampling",
+    "selection",
     "state",
+    "streams",
     "transaction",
 ]

@@ -6,13 +6,17 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
-DType = Literal["float32", "bfloat16", "int32"]
-ITEM_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "int32": 4}
+DType = Literal["float32", "bfloat16", "int32", "int64", "uint8"]
+ITEM_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "int32": 4, "int64": 8, "uint8": 1}
+
+# How a matrix is held. `ops.layouts` says what each means.
+Layout = Literal["plain", "nvfp4", "mxfp8", "fp8"]
 
 Kind = Literal["weight", "state", "input", "output", "scratch"]
 
 Arena = Literal[
     "weights",
+    "host",  # weights that stay in host memory, which kernels address directly: huge tables of which a row reads little
     "pages",  # one block per page of PAGE_TOKENS tokens, holding every layer
     "slots",  # one block per running request
     "carried",  # a model's state of fixed size: one block per slot, then one per snapshot

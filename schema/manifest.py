@@ -130,6 +130,7 @@ class Serving:
     fixed_width: PositiveInt | None  # the default policy; None: adaptive
     eos_token_ids: tuple[NonNegativeInt, ...]
     sampling_defaults: dict[str, int | float]  # the checkpoint's, under the names of the HTTP API
+    recurrent: bool = False  # pages are not all of a text's state, so a cached prefix must end at a snapshot
 
 
 @dataclass(frozen=True, slots=True)

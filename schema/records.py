@@ -64,6 +64,7 @@ class Order(IntEnum):
     SLOT = 0  # -1: padding
     GENERATION = 1
     INPUTS = 2  # at most this many: a prefill chunk, or the pending token and its drafts
+    SPARE = 3  # the block of carried state that gets this request's at each page boundary that a round reaches; 0: none
     SOURCE = 4  # snapshot and restore copy this block of carried state
     TARGET = 5  # to this one
     SOURCE_PAGE = 6  # restore also copies this page, unless it is -1

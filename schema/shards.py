@@ -6,7 +6,7 @@ from pathlib import Path
 
 from recipec.schema.buffers import DType
 
-STORED_DTYPES: dict[DType, str] = {"float32": "F32", "bfloat16": "BF16", "int32": "I32"}
+STORED_DTYPES: dict[DType, str] = {"float32": "F32", "bfloat16": "BF16", "int32": "I32", "int64": "I64", "uint8": "U8"}
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 

@@ -1,9 +1,9 @@
-"""The plain blocks that model files are written in. The fusion pass joins them afterwards."""
+"""The blocks that every model uses, and what the others are written with."""
 
 from dataclasses import asdict, dataclass, replace
 
 from recipec import ops
-from recipec.compiler.graph import Graph
+from recipec.compiler.graph import Graph, Matrix
 from recipec.compiler.rows import Rows
 from recipec.ops.registry import OpFunction
 from recipec.schema import records
@@ -23,34 +23,34 @@ class Blocks:
         return replace(self, scope=f"{self.scope}.{name}")
 
     def embed(self, table: str) -> Buffer:
-        weight = self._weight(table)
-        return self._apply(ops.layers.embed, table, weight.shape[1], table=weight, rows=self.rows.table)
+        weight = self.weight(table)
+        return self.apply(ops.layers.embed, table, weight.shape[1], table=weight, rows=self.rows.table)
 
     def rms_norm(self, x: Buffer, weight: str, eps: float) -> Buffer:
-        return self._apply(ops.layers.rms_norm, weight, x.shape[1], x=x, weight=self._weight(weight), eps=eps)
+        return self.apply(ops.layers.rms_norm, weight, x.shape[1], x=x, weight=self.weight(weight), eps=eps)
 
     def add(self, x: Buffer, y: Buffer) -> Buffer:
-        return self._apply(ops.layers.add, "sum", x.shape[1], x=x, y=y)
+        return self.apply(ops.layers.add, "sum", x.shape[1], x=x, y=y)
 
     def swiglu(self, x: Buffer) -> Buffer:
-        return self._apply(ops.layers.swiglu, "gated", x.shape[1] // 2, x=x)
+        return self.apply(ops.layers.swiglu, "gated", x.shape[1] // 2, x=x)
 
     def linear(self, x: Buffer, weight: str) -> Buffer:
         """Adds the weight named `weight` + "_bias", if the model has one."""
-        matrix, bias = self._weight(weight), self._weight_if_any(f"{weight}_bias")
-        return self._apply(ops.product.linear, weight, matrix.shape[0], x=x, weight=matrix, bias=bias)
+        matrix, bias = self.weight(weight), self.weight_if_any(f"{weight}_bias")
+        return self.apply(ops.product.linear, weight, matrix.shape[0], x=x, weight=matrix, bias=bias)
 
     def logits(self, x: Buffer, weight: str, result: str | None) -> Buffer:
         """A product in float32, kept under the name `result` if the host is to be able to read it."""
-        matrix = self._weight(weight)
+        matrix = self.weight(weight)
         shape = (self.rows.capacity, matrix.shape[0])
-        out = self.graph.result(result, shape, "float32") if result else self._scratch("logits", shape[1], "float32")
+        out = self.graph.result(result, shape, "float32") if result else self.scratch("logits", shape[1], "float32")
         self.graph.emit(ops.product.linear, x=x, weight=matrix, count=self.rows.count, out=out)
         return out
 
     def rope_angles(self, frequencies: str) -> Buffer:
-        table = self._weight(frequencies)
-        out = self._scratch("angles", 2 * table.shape[0], "float32")
+        table = self.weight(frequencies)
+        out = self.scratch("angles", 2 * table.shape[0], "float32")
         self.graph.emit(
             ops.attention.rope_angles, frequencies=table, rows=self.rows.table, count=self.rows.count, out=out
         )
@@ -59,18 +59,18 @@ class Blocks:
     def attention(self, qkv: Buffer, angles: Buffer, kv_heads: int, eps: float) -> Buffer:
         """Causal attention over this scope's paged cache. Norms each head if the model has `q_norm` and `k_norm`."""
         head_size = angles.shape[1]
-        queries = self._scratch("queries", qkv.shape[1] - 2 * kv_heads * head_size)
+        queries = self.scratch("queries", qkv.shape[1] - 2 * kv_heads * head_size)
         paged = {
             "queries": queries,
             "cache": self.graph.paged_state(f"{self.scope}.kv", (2, kv_heads, PAGE_TOKENS, head_size)),
             "page_table": self.graph[records.PAGE_TABLE],
             "rows": self.rows.table,
         }
-        norms = {name: self._weight_if_any(name) for name in ("q_norm", "k_norm")}
+        norms = {name: self.weight_if_any(name) for name in ("q_norm", "k_norm")}
         self.graph.emit(
             ops.attention.rope_store, qkv=qkv, angles=angles, count=self.rows.count, eps=eps, **paged, **norms
         )
-        out, first_lane = self._scratch("mixed", queries.shape[1]), 0
+        out, first_lane = self.scratch("mixed", queries.shape[1]), 0
         for lanes in self.rows.layout:
             self.graph.emit(
                 ops.attention.attention,
@@ -84,16 +84,20 @@ class Blocks:
             first_lane += lanes.batch
         return out
 
-    def _weight(self, name: str) -> Buffer:
+    def weight(self, name: str) -> Buffer:
         return self.graph[f"{self.scope}.{name}"]
 
-    def _weight_if_any(self, name: str) -> Buffer | None:
+    def bands(self, name: str) -> tuple[Matrix, ...]:
+        """A matrix that may be packed. Experts and lookup tables have exactly one band."""
+        return self.graph.storage.packed.get(f"{self.scope}.{name}") or (Matrix(self.weight(name)),)
+
+    def weight_if_any(self, name: str) -> Buffer | None:
         return self.graph.storage.buffers.get(f"{self.scope}.{name}")
 
-    def _scratch(self, label: str, columns: int, dtype: DType | None = None) -> Buffer:
+    def scratch(self, label: str, columns: int, dtype: DType | None = None) -> Buffer:
         return self.graph.scratch(f"{self.scope}.{label}", (self.rows.capacity, columns), dtype)
 
-    def _apply(self, op: OpFunction, label: str, columns: int, /, **arguments: Buffer | Attribute | None) -> Buffer:
-        out = self._scratch(label, columns)
+    def apply(self, op: OpFunction, label: str, columns: int, /, **arguments: Buffer | Attribute | None) -> Buffer:
+        out = self.scratch(label, columns)
         self.graph.emit(op, count=self.rows.count, out=out, **arguments)
         return out

@@ -1,0 +1,71 @@
+"""The geometry of each kind of layer, which a config gives to both the weight table and the blocks."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """A projected row holds the queries, keys and values, then any gates, then any selector's queries and key."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    gated: bool = False  # the output is multiplied by the sigmoid of one gate to a query value
+
+
+@dataclass(frozen=True)
+class SelectorShape:
+    """Chooses the groups of tokens that a row attends to."""
+
+    heads: int
+    head_size: int
+    group: int  # tokens to one compressed key
+    budget: int  # groups
+
+
+@dataclass(frozen=True)
+class DeltaShape:
+    """A Gated DeltaNet. A projected row holds q, k, v, the output gates z, then each value head's b, then its a."""
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    taps: int  # of the convolution over q, k and v
+    gate: Literal["silu", "sigmoid"]
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_size + self.value_heads * self.value_size
+
+
+@dataclass(frozen=True)
+class ExpertShape:
+    experts: int
+    chosen: int  # for each token
+    width: int
+    shared_width: int  # 0: no shared expert
+    renormalized: bool  # the chosen experts' probabilities are scaled to sum to 1
+
+
+@dataclass(frozen=True)
+class StreamShape:
+    """Hyperconnections. A residual row holds its streams one after another."""
+
+    streams: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class NgramShape:
+    """A per-layer embedding of hashed n-grams."""
+
+    longest: int  # tokens; also the convolution's dilation
+    heads_per_length: int
+    taps: int
+    eos: int  # the token that cuts the hashed history
+
+    @property
+    def heads(self) -> int:
+        return (self.longest - 1) * self.heads_per_length
