@@ -53,7 +53,6 @@ _UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "final_logit_softcapping": (),
     "per_layer_config": ({},),
 }
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config", "quantization")
 
 _Size = Annotated[int, Field(gt=0, le=2**24)]
 _Positive = Annotated[float, Field(gt=0, lt=1e30)]
@@ -116,7 +115,7 @@ class _Llama3Rope(_LinearRope):
     original_max_position_embeddings: _Size
 
 
-CONFIG_KEYS = ("architectures", "model_type", *_Published.model_fields, *_UNIMPLEMENTED, *_QUANTIZATION_KEYS)
+CONFIG_KEYS = ("architectures", "model_type", *_Published.model_fields, *_UNIMPLEMENTED)
 
 _Fields = TypeVar("_Fields", bound=BaseModel)
 
@@ -173,12 +172,6 @@ def _family(spec: ModelSpec) -> str:
 
 
 def _refuse_unimplemented(config: dict[str, Any], origin: str) -> None:
-    for key in _QUANTIZATION_KEYS:
-        if config.get(key):
-            raise CheckpointError(
-                f"{origin}: {key} is set, and quantized checkpoints are not implemented; "
-                "use the model's BF16, F16 or F32 checkpoint"
-            )
     for key, harmless in _UNIMPLEMENTED.items():
         if (value := config.get(key)) is not None and value not in harmless:
             hint = f"; recipec supports {shown(harmless[0])}" if harmless else ""

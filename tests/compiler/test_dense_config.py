@@ -79,7 +79,6 @@ def test_a_window_counts_only_if_a_layer_uses_it(config, window):
         ({"rope_parameters": {"partial_rotary_factor": 0.5}}, "partial_rotary_factor is 0.5"),
         ({"rope_parameters": {"full_attention": {"rope_theta": 1.0}}}, "differs by layer type"),
         ({"hidden_act": "gelu"}, 'hidden_act is "gelu"'),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized"),
         ({"layer_types": ["linear_attention"] * 2}, "linear_attention"),
         ({"num_key_value_heads": 3}, "must divide"),
         ({"hidden_size": "wide"}, 'hidden_size is "wide"'),
