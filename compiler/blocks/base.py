@@ -1,13 +1,12 @@
 """The blocks that every model uses, and what the others are written with."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 
 from recipec import ops
 from recipec.compiler.graph import Graph, Matrix
 from recipec.compiler.rows import Rows
 from recipec.ops.registry import OpFunction
-from recipec.schema import records
-from recipec.schema.buffers import PAGE_TOKENS, Buffer, DType
+from recipec.schema.buffers import Buffer, DType
 from recipec.schema.program import Attribute
 
 
@@ -46,42 +45,6 @@ class Blocks:
         shape = (self.rows.capacity, matrix.shape[0])
         out = self.graph.result(result, shape, "float32") if result else self.scratch("logits", shape[1], "float32")
         self.graph.emit(ops.product.linear, x=x, weight=matrix, count=self.rows.count, out=out)
-        return out
-
-    def rope_angles(self, frequencies: str) -> Buffer:
-        table = self.weight(frequencies)
-        out = self.scratch("angles", 2 * table.shape[0], "float32")
-        self.graph.emit(
-            ops.attention.rope_angles, frequencies=table, rows=self.rows.table, count=self.rows.count, out=out
-        )
-        return out
-
-    def attention(self, qkv: Buffer, angles: Buffer, kv_heads: int, eps: float) -> Buffer:
-        """Causal attention over this scope's paged cache. Norms each head if the model has `q_norm` and `k_norm`."""
-        head_size = angles.shape[1]
-        queries = self.scratch("queries", qkv.shape[1] - 2 * kv_heads * head_size)
-        paged = {
-            "queries": queries,
-            "cache": self.graph.paged_state(f"{self.scope}.kv", (2, kv_heads, PAGE_TOKENS, head_size)),
-            "page_table": self.graph[records.PAGE_TABLE],
-            "rows": self.rows.table,
-        }
-        norms = {name: self.weight_if_any(name) for name in ("q_norm", "k_norm")}
-        self.graph.emit(
-            ops.attention.rope_store, qkv=qkv, angles=angles, count=self.rows.count, eps=eps, **paged, **norms
-        )
-        out, first_lane = self.scratch("mixed", queries.shape[1]), 0
-        for lanes in self.rows.layout:
-            self.graph.emit(
-                ops.attention.attention,
-                lanes=self.rows.lanes,
-                count=self.rows.count,
-                out=out,
-                first_lane=first_lane,
-                **asdict(lanes),
-                **paged,
-            )
-            first_lane += lanes.batch
         return out
 
     def weight(self, name: str) -> Buffer:

@@ -6,6 +6,8 @@ import torch
 from recipec import ops
 from recipec.compiler import fusion
 from recipec.compiler.blocks import Blocks
+from recipec.compiler.blocks.attention import attention, rope_angles
+from recipec.compiler.models.shapes import AttentionShape
 from recipec.compiler.rows import Lanes, Spans, pack_rows
 from recipec.schema import records
 from recipec.schema.buffers import PAGE_TOKENS, pages_for
@@ -106,7 +108,7 @@ def test_attention(backend, heads, kv_heads, size, width, lanes):
     if heads % 3:
         case.given("net.q_norm", 1 + case.noise(size, scale=0.2))
         case.given("net.k_norm", 1 + case.noise(size, scale=0.2))
-    net.attention(net.embed("table"), net.rope_angles("frequencies"), kv_heads, 1e-6)
+    attention(net, net.embed("table"), rope_angles(net, "frequencies"), AttentionShape(heads, kv_heads, size), 1e-6)
     case.check()
 
 
