@@ -22,7 +22,7 @@ def drop_unused(graph: Graph) -> None:
 
 
 def fuse(graph: Graph) -> None:
-    """Folds gates, residual sums and norms into the products around them."""
+    """Folds gates, residual sums and norms into the products around them, and injections into the next norm."""
     _Fusion(graph).run()
 
 
@@ -37,7 +37,12 @@ class _Fusion:
                 self.readers[name].append(index)
 
     def run(self) -> None:
-        rules = {"swiglu": self.fold_gate, "add": self.fold_residual, "rms_norm": self.split_norm}
+        rules = {
+            "swiglu": self.fold_gate,
+            "add": self.fold_residual,
+            "rms_norm": self.split_norm,
+            "norm_streams": self.join_injection,
+        }
         for index in list(self.ops):
             if rule := rules.get(self.ops[index].name):
                 rule(index, self.ops[index])
@@ -77,6 +82,18 @@ class _Fusion:
                 user, reads=user.reads | {"squares": squares}, attributes=user.attributes | norm.attributes
             )
         del self.ops[index]
+
+    def join_injection(self, index: int, norm: Op) -> None:
+        """The joined op still writes the residual, and gives the bits that the pair would."""
+        at = self.writer.get(norm.reads["x"])
+        if at not in self.ops or self.ops[at].name != "inject" or norm.reads["x"] in self.graph.seams:
+            return
+        inject = self.ops[at]
+        if inject.reads["count"] == norm.reads["count"]:
+            reads, writes = norm.reads | inject.reads, norm.writes | inject.writes
+            self.ops[at] = replace(norm, phase=inject.phase, reads=reads, writes=writes)
+            self.writer[norm.writes["out"]] = at
+            del self.ops[index]
 
     def open_product(self, name: str, sole_reader: int | None = None) -> int | None:
         """The product whose output this is, if its epilogue can still grow."""

@@ -1,1 +1,77 @@
-"""Hyperconnections."""
+"""Hyperconnections. A residual row holds its streams one after another, each as wide as a block's input."""
+
+import torch
+from torch import Tensor
+
+from recipec.ops.layers import normalized
+from recipec.ops.registry import In, MaybeIn, MaybeOut, Out, op
+
+
+def normalized_streams(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Takes [rows, streams, hidden]. Each stream has its own mean and its own part of the weight."""
+    return normalized(x.float(), weight.view(x.shape[1:]), eps)
+
+
+@op
+def join_rows(x: In, y: In, count: In, out: Out) -> None:
+    live = int(count)
+    out[:live] = torch.cat([x[:live], y[:live]], dim=1)
+
+
+@op
+def split_streams(x: In, count: In, out: Out, out_count: Out) -> None:
+    """Gives each stream a row of its own."""
+    live = int(count)
+    out.view(x.shape)[:live] = x[:live]
+    out_count[0] = live * (len(out) // len(x))
+
+
+@op
+def spread_rows(x: In, count: In, out: Out, split: MaybeIn = None) -> None:
+    """Every stream gets the row of `x`, plus its own row of `split`, which is laid out as by `split_streams`."""
+    live = int(count)
+    y = x[:live].float().repeat(1, out.shape[1] // x.shape[1])
+    out[:live] = y if split is None else y + split.view(out.shape)[:live]
+
+
+@op
+def inject(x: In, update: In, gains: In, count: In, injected: Out) -> None:
+    """Adds a block's output to each stream, times that stream's gain."""
+    live = int(count)
+    injected[:live] = x[:live].float() + (gains[:live, :, None] * update[:live, None]).flatten(1)
+
+
+@op
+def norm_streams(
+    x: In,
+    weight: In,
+    count: In,
+    out: Out,
+    update: MaybeIn = None,
+    gains: MaybeIn = None,
+    injected: MaybeOut = None,
+    *,
+    streams: int,
+    eps: float,
+) -> None:
+    """Given the operands of `inject`, it does that first and norms the rounded result, as the two ops would."""
+    live = int(count)
+    if update is not None and gains is not None and injected is not None:
+        inject(x, update, gains, count, injected)
+        x = injected
+    out[:live] = normalized_streams(x[:live].unflatten(1, (streams, -1)), weight, eps).flatten(1)
+
+
+@op
+def mix_streams(x: In, down: In, up: In, count: In, out: Out, gains: MaybeOut = None) -> None:
+    """The mean of the normed streams `x`, each gated through a low-rank pair of products.
+
+    `down` has one more row for each of the `gains`. The second product's input is rounded, as tensor cores need.
+    """
+    live, rank, streams = int(count), up.shape[1], x.shape[1] // out.shape[1]
+    normed = x[:live].float()
+    projected = normed @ down.float().T / streams
+    low = torch.nn.functional.silu(projected[:, :rank]).to(up.dtype).float()
+    out[:live] = (torch.sigmoid(low @ up.float().T) * normed).unflatten(1, (streams, -1)).mean(1)
+    if gains is not None:
+        gains[:live] = 2 * torch.sigmoid(projected[:, rank:])
