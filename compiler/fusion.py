@@ -100,6 +100,8 @@ class _Fusion:
         at = self.writer.get(name)
         if at not in self.ops or self.ops[at].name != "linear" or self.ops[at].writes != {"out": name}:
             return None
+        if "first_column" in self.ops[at].attributes:  # it writes only a band of the columns
+            return None
         if sole_reader is not None and (self.readers[name] != [sole_reader] or self.graph[name].kind != "scratch"):
             return None
         return at

@@ -1,1 +1,67 @@
-"""Mixtures of experts."""
+"""A mixture of experts. A *pair* is a row and one of its chosen experts; row r's pairs are r * k to r * k + k - 1."""
+
+from recipec.ops import layers, product
+from recipec.ops.registry import In, MaybeIn, Out, op
+
+
+@op
+def route(logits: In, count: In, chosen: Out, shares: Out, *, experts: int, renormalized: bool) -> None:
+    """Each row's likeliest experts, best first, with their probabilities. Ties go to the lower id.
+
+    A logit that is NaN or infinite counts as 0. One after the experts' is a shared expert's gate, whose sigmoid
+    becomes the last share.
+    """
+    live, picks = int(count), chosen.shape[1]
+    scores = logits[:live].nan_to_num(0.0, 0.0, 0.0)
+    best = scores[:, :experts].sort(dim=1, descending=True, stable=True).indices[:, :picks]
+    chosen[:live] = best
+    if renormalized:
+        shares[:live, :picks] = scores.gather(1, best).softmax(1)
+    else:
+        shares[:live, :picks] = scores[:, :experts].softmax(1).gather(1, best)
+    shares[:live, picks:] = scores[:, experts:].sigmoid()
+
+
+@op
+def sort_pairs(chosen: In, count: In, members: Out, sizes: Out) -> None:
+    """Lists each expert's pairs in rising order, in its row of `members`, and counts them."""
+    ids = chosen[: int(count)].flatten()
+    sizes[:] = ids.bincount(minlength=len(sizes))
+    for expert, pairs in enumerate(ids.argsort(stable=True).split(sizes.tolist())):  # type: ignore[no-untyped-call]
+        members[expert, : len(pairs)] = pairs
+
+
+@op
+def expert_linear(
+    x: In,
+    weight: In,
+    chosen: In,
+    count: In,
+    out: Out,
+    scales: MaybeIn = None,
+    factors: MaybeIn = None,
+    members: MaybeIn = None,
+    sizes: MaybeIn = None,
+    *,
+    experts: int,
+    gated: bool = False,
+    layout: str = "plain",
+) -> None:
+    """Each pair's product with its expert's rows of `weight`. `x` has a row for each row, or one for each pair.
+
+    `members` and `sizes`, from `sort_pairs`, only spare the kernel its search of `chosen`.
+    """
+    ids = chosen[: int(count)].flatten()
+    outputs, pairs_per_input = len(weight) // experts, len(out) // len(x)
+    for expert in set(ids.tolist()):
+        pairs = (ids == expert).nonzero()[:, 0]
+        rows = range(expert * outputs, (expert + 1) * outputs)
+        y = product.multiplied(x[pairs // pairs_per_input].float(), layout, weight, scales, factors, rows)
+        out[pairs] = (layers.gated(y) if gated else y).to(out.dtype)
+
+
+@op
+def sum_experts(routed: In, shares: In, count: In, out: Out) -> None:
+    """For a mixture with no shared expert, whose last product would do this."""
+    live = int(count)
+    out[:live] = product.weighted_sum(routed, shares, live)

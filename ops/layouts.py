@@ -17,22 +17,31 @@ SCALE_COLUMNS: dict[Layout, int] = {"nvfp4": 16, "mxfp8": 32, "fp8": 128}  # tha
 E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 _E2M1 = torch.tensor([*E2M1_MAGNITUDES, *(-magnitude for magnitude in E2M1_MAGNITUDES)])
-_E2M1_PAIRS = torch.stack([_E2M1.repeat(16), _E2M1.repeat_interleave(16)], dim=1)  # [byte, low and high]
+# By byte: its low and its high value, as one item that is looked up at once.
+_E2M1_PAIRS = torch.stack([_E2M1.repeat(16), _E2M1.repeat_interleave(16)], dim=1).view(torch.int64).flatten()
 _E4M3 = torch.arange(256, dtype=torch.uint8).view(torch.float8_e4m3fn).float()
 _POWERS = torch.ldexp(torch.ones(256, dtype=torch.float64), torch.arange(256) - 127).float()
 
 
 def unpacked(layout: str, weight: Tensor, scales: Tensor | None, factors: Tensor | None, rows: Tensor) -> Tensor:
     """These rows of a matrix, in float32."""
+    codes = weight[rows]
     if layout == "plain":
-        return weight[rows].float()
-    codes = weight[rows].int()
-    values = _E2M1_PAIRS[codes].flatten(1) if layout == "nvfp4" else _E4M3[codes]
+        return codes.float()
+    values = _looked_up(_E2M1_PAIRS, codes).view(torch.float32) if layout == "nvfp4" else _looked_up(_E4M3, codes)
     if scales is not None:
         scale = scales[rows // (len(weight) // len(scales))]
         if layout != "fp8":
-            scale = (_E4M3 if layout == "nvfp4" else _POWERS)[scale.int()]
-        values = values * scale.repeat_interleave(SCALE_COLUMNS[layout], dim=1)[:, : values.shape[1]]  # type: ignore[index]
+            scale = _looked_up(_E4M3 if layout == "nvfp4" else _POWERS, scale)
+        run = SCALE_COLUMNS[layout]  # type: ignore[index]
+        whole = values.shape[1] // run
+        values[:, : whole * run].unflatten(1, (whole, run)).mul_(scale[:, :whole, None])
+        if whole < scale.shape[1]:
+            values[:, whole * run :].mul_(scale[:, whole:])
     if factors is not None:
-        values = values * factors[rows // (len(weight) // len(factors)), None]
+        values *= factors[rows // (len(weight) // len(factors)), None]
     return values
+
+
+def _looked_up(table: Tensor, codes: Tensor) -> Tensor:
+    return table.index_select(0, codes.flatten().int()).view(codes.shape)

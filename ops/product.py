@@ -4,12 +4,13 @@ import math
 
 import torch
 
-from recipec.ops import layers
+from recipec.ops import layers, layouts
 from recipec.ops.registry import In, MaybeIn, MaybeOut, Out, op
 
 SQUARE_GROUP = 16  # columns to one partial sum of squares; every tile's width is a multiple of it
 _BANDS = 16  # of a weight's rows
 _WIDEN_ELEMENTS = 1 << 20  # of a bfloat16 weight at a time, so that its float32 copy stays in the cache
+_UNPACK_ELEMENTS = 1 << 18  # of a packed weight, which takes more passes
 
 
 @op
@@ -24,34 +25,71 @@ def linear(
     norm_weight: MaybeIn = None,
     weighted: MaybeOut = None,
     out_squares: MaybeOut = None,
+    scales: MaybeIn = None,
+    factors: MaybeIn = None,
+    routed: MaybeIn = None,
+    shares: MaybeIn = None,
     *,
     gated: bool = False,
     eps: float = 0.0,
+    layout: str = "plain",
+    first_column: int = 0,
 ) -> None:
     """out = gate(x @ weight.T / rms + bias) + residual, in float32 and rounded once. `weight` is [out, in].
 
     An RMS norm between two products is split over them. The first, given `norm_weight`, also writes `weighted`
     (its output times that weight) and `out_squares` ([group, row]: its output's partial sums of squares). The
     second takes those as `x` and `squares`, and divides by the root mean square after it has multiplied.
+
+    A band of a matrix fills the columns of `out` from `first_column` on, and takes its part of `bias` from there.
+
+    A shared expert's last product also sums the mixture: it is weighted by the last of a row's `shares`, and added to
+    the `routed` experts' outputs under theirs.
     """
     live = int(count)
     if not live:
         return
-    y = _product(x[:live].float(), weight)
+    y = multiplied(x[:live].float(), layout, weight, scales, factors, range(len(weight)))
     if squares is not None:
         y = y * torch.rsqrt(squares[:, :live].sum(0) / x.shape[1] + eps)[:, None]
     if bias is not None:
-        y = y + bias
+        y = y + bias[first_column : first_column + len(weight)]
     if gated:
         y = layers.gated(y)
+    if routed is not None and shares is not None:
+        y = weighted_sum(routed, shares, live) + y * shares[:live, -1:]
     if residual is not None:
         y = y + residual[:live]
-    out[:live] = y
+    out[:live, first_column : first_column + y.shape[1]] = y
     if norm_weight is not None and weighted is not None and out_squares is not None:
         y = out[:live].float()
         weighted[:live] = y * norm_weight
         padded = torch.nn.functional.pad(y.square(), (0, -y.shape[1] % SQUARE_GROUP))
         out_squares[:, :live] = padded.view(live, -1, SQUARE_GROUP).sum(2).T
+
+
+def multiplied(
+    x: torch.Tensor,
+    layout: str,
+    weight: torch.Tensor,
+    scales: torch.Tensor | None,
+    factors: torch.Tensor | None,
+    rows: range,
+) -> torch.Tensor:
+    """x times the transpose of these rows of a matrix, in float32."""
+    if layout == "plain":
+        return _product(x, weight[rows.start : rows.stop])
+    parts = torch.arange(rows.start, rows.stop).split(max(_BANDS, _UNPACK_ELEMENTS // x.shape[1] // _BANDS * _BANDS))
+    return torch.cat([_product(x, layouts.unpacked(layout, weight, scales, factors, part)) for part in parts], dim=1)
+
+
+def weighted_sum(routed: torch.Tensor, shares: torch.Tensor, live: int) -> torch.Tensor:
+    """Of the outputs of each live row's experts, in routing order."""
+    outputs = routed.unflatten(0, (len(shares), -1))[:live]
+    total = torch.zeros(live, routed.shape[1])
+    for rank in range(outputs.shape[1]):
+        total += outputs[:, rank] * shares[:live, rank, None]
+    return total
 
 
 def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

@@ -36,16 +36,34 @@ class Blocks:
 
     def linear(self, x: Buffer, weight: str) -> Buffer:
         """Adds the weight named `weight` + "_bias", if the model has one."""
-        matrix, bias = self.weight(weight), self.weight_if_any(f"{weight}_bias")
-        return self.apply(ops.product.linear, weight, matrix.shape[0], x=x, weight=matrix, bias=bias)
+        out = self.scratch(weight, self.outputs(weight))
+        self.multiply(x, weight, out, bias=self.weight_if_any(f"{weight}_bias"))
+        return out
 
     def logits(self, x: Buffer, weight: str, result: str | None) -> Buffer:
         """A product in float32, kept under the name `result` if the host is to be able to read it."""
-        matrix = self.weight(weight)
-        shape = (self.rows.capacity, matrix.shape[0])
+        shape = (self.rows.capacity, self.outputs(weight))
         out = self.graph.result(result, shape, "float32") if result else self.scratch("logits", shape[1], "float32")
-        self.graph.emit(ops.product.linear, x=x, weight=matrix, count=self.rows.count, out=out)
+        self.multiply(x, weight, out)
         return out
+
+    def multiply(self, x: Buffer, weight: str, out: Buffer, bias: Buffer | None = None) -> None:
+        """One product for each band of the weight, into its own columns of `out`."""
+        bands, first = self.bands(weight), 0
+        for band in bands:
+            self.graph.emit(
+                ops.product.linear,
+                x=x,
+                **band.operands,
+                bias=bias,
+                count=self.rows.count,
+                out=out,
+                first_column=first if len(bands) > 1 else None,
+            )
+            first += band.shape[0]
+
+    def outputs(self, weight: str) -> int:
+        return sum(band.shape[0] for band in self.bands(weight))
 
     def weight(self, name: str) -> Buffer:
         return self.graph[f"{self.scope}.{name}"]
