@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, get_args
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
+from recipec.compiler.formats.bands import Quantize
 from recipec.compiler.recipe_values import as_list, choice, count, expand_ranges, folder_name, includes_one, increasing
 from recipec.compiler.recipe_yaml import Key, Origin, read_yaml
 from recipec.compiler.wording import listed, shown, suggestion
@@ -20,10 +21,14 @@ MAX_CONTEXT = 2**24
 MAX_PREFILL = 16_384
 MAX_SPECULATIVE_TOKENS = MAX_CONCURRENCY * MAX_WIDTH
 
-DrafterKind = Literal["none", "copy", "draft_model"]
+DrafterKind = Literal["none", "copy", "draft_model", "mtp"]
+Placement = Literal["gpu", "host"]
 Precision = Literal["auto", "float32", "bfloat16"]
+RecurrentCommit = Literal["compact", "checkpoints"]
 Verifier = Literal["generated", "flashinfer"]
 WeightSource = Literal["checkpoint", "random"]
+
+_MTP_KEYS = ("steps", "copies", "reuse_selection")
 
 _Width = Annotated[int, count(1, MAX_WIDTH)]
 _Bucket = Annotated[int, count(PAGE_TOKENS, MAX_PREFILL, step=PAGE_TOKENS)]
@@ -50,15 +55,21 @@ class ModelSource(_Section):
     revision: str | None = None
     weights: Annotated[WeightSource, choice(*get_args(WeightSource))] = "checkpoint"
     config: dict[str, Any] = {}
+    quantize: Annotated[Quantize, choice(*get_args(Quantize), aliases={"mxfp8": "fp8", "fp4": "nvfp4"})] | None = None
 
 
 class TargetModel(ModelSource):
     dtype: Annotated[Precision, choice(*get_args(Precision), aliases={"fp32": "float32", "bf16": "bfloat16"})] = "auto"
+    lookup_tables: Annotated[Placement, choice(*get_args(Placement), aliases={"cpu": "host"})] = "gpu"
 
 
 class Drafter(ModelSource):
-    kind: Annotated[DrafterKind, choice(*get_args(DrafterKind), later=("mtp", "dspark", "eagle3", "dflash"))] = "copy"
+    kind: Annotated[DrafterKind, choice(*get_args(DrafterKind), later=("dspark", "eagle3", "dflash"))] = "copy"
     fixed_width: _Width | None = None
+    # Of the mtp kind.
+    steps: Annotated[int, count(1, MAX_WIDTH - 1)] | None = None
+    copies: bool | None = None
+    reuse_selection: bool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -67,6 +78,8 @@ class Drafter(ModelSource):
             return {"kind": fields}
         if isinstance(fields, dict) and (fields.get("checkpoint") or fields.get("config")):
             return {"kind": "draft_model"} | fields
+        if isinstance(fields, dict) and any(fields.get(key) is not None for key in _MTP_KEYS):
+            return {"kind": "mtp"} | fields
         return fields
 
 
@@ -103,6 +116,7 @@ class Recipe(_Section):
     model: Annotated[TargetModel, BeforeValidator(_checkpoint_alone)]
     drafter: Drafter = Drafter()
     verifier: Annotated[Verifier, choice(*get_args(Verifier))] = "generated"
+    recurrent_commit: Annotated[RecurrentCommit, choice(*get_args(RecurrentCommit))] = "compact"
     widths: _Widths | None = None
     capacities: Capacities = Capacities()
     speculative_shapes: Annotated[tuple[Shape, ...] | None, BeforeValidator(_auto_or_shapes)] = None  # None: auto
@@ -172,9 +186,20 @@ def _checked(fields: dict[str, Any], origin: Origin, folder: Path) -> RecipeFile
     elif unused := [
         key for key, field in ModelSource.model_fields.items() if getattr(recipe.drafter, key) != field.default
     ]:
-        complaint = f"is set, but kind {recipe.drafter.kind} has no model; remove it, or use kind draft_model"
+        complaint = (
+            f"is set, but kind {recipe.drafter.kind} has no model of its own; remove it, or use kind draft_model"
+        )
         raise origin.error(("drafter", unused[0]), complaint)
+    _check_mtp_keys(recipe.drafter, origin)
     return RecipeFile(recipe, origin, folder)
+
+
+def _check_mtp_keys(drafter: Drafter, origin: Origin) -> None:
+    if drafter.kind != "mtp" and (given := [key for key in _MTP_KEYS if getattr(drafter, key) is not None]):
+        raise origin.error(("drafter", given[0]), f"is set, but kind is {drafter.kind}; remove it, or use kind mtp")
+    if drafter.steps and drafter.copies is False:
+        complaint = "leaves the rest of a wide round to copies, which are off; remove it and use narrower widths"
+        raise origin.error(("drafter", "steps"), complaint)
 
 
 def _check_source(source: ModelSource, section: str, origin: Origin) -> None:
@@ -201,6 +226,8 @@ def _complaint(fault: ErrorDetails) -> str:
             return f"{found}; it takes the keys {listed(_SECTIONS[str(key[0])].model_fields, 'and')}"
         case "dict_type":
             return f"{found}; use `key: value` pairs"
+        case "bool_type" | "bool_parsing":
+            return f"{found}; use true or false"
         case "tuple_type":
             return f"{found}; use a list of numbers"
         case _:

@@ -1,23 +1,24 @@
 """Holds a recipe against its checkpoints and settles every default. No weights are read or downloaded here."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from recipec.compiler.catalog import build_catalog, prefill_buckets
+from recipec.compiler.catalog import build_catalog, prefill_buckets, settle_shapes
 from recipec.compiler.checkpoint import CONFIG_FILE, Checkpoint, open_checkpoint
 from recipec.compiler.checkpoint_text import GENERATION_FILE, Text, eos_token_ids, read_text, sampling_defaults
-from recipec.compiler.models import Model, open_model
-from recipec.compiler.models.dense_config import CONFIG_KEYS
+from recipec.compiler.models import CONFIG_KEYS, Model, open_model
+from recipec.compiler.models.published import flattened
+from recipec.compiler.own_drafter import settle_drafter
 from recipec.compiler.progress import Reporter
 from recipec.compiler.recipe import ModelSource, Recipe, RecipeFile
 from recipec.compiler.recipe_yaml import Origin
-from recipec.compiler.spec import ModelSpec, Spec
+from recipec.compiler.spec import ModelSpec, MtpSpec, Spec
 from recipec.compiler.wording import closest, listed, shown
 from recipec.schema.buffers import DType
 from recipec.schema.errors import CheckpointError, RecipeError
 from recipec.schema.manifest import Serving
-from recipec.schema.records import MAX_STOP_TOKENS
+from recipec.schema.records import MAX_STOP_TOKENS, MAX_WIDTH
 from recipec.schema.targets import CPU, TARGETS
 
 _KNOWN_CONFIG_KEYS = (*CONFIG_KEYS, "bos_token_id", "eos_token_id", "pad_token_id")
@@ -46,16 +47,32 @@ def check_targets(targets: Sequence[str]) -> tuple[str, ...]:
     return tuple(target for target in TARGETS if target in asked)
 
 
-def resolve(recipe_file: RecipeFile, targets: tuple[str, ...], reporter: Reporter, *, mtp_only: bool) -> Resolved:
-    """The recipe's shapes must be settled already."""
+def resolve(
+    recipe_file: RecipeFile,
+    targets: tuple[str, ...],
+    reporter: Reporter,
+    *,
+    mtp_only: bool,
+    draft_tokens: int | None = None,
+    token_capacity: int | None = None,
+    adaptive: bool | None = None,
+) -> Resolved:
+    """The options override the recipe's shapes."""
     recipe, origin = recipe_file.recipe, recipe_file.origin
-    target = _open(recipe.model, "model", "target", recipe_file, reporter)
+    target_spec, checkpoint = _locate(recipe.model, "model", "target", recipe_file, reporter)
+    recipe = recipe.model_copy(update={"drafter": settle_drafter(recipe.drafter, target_spec, checkpoint, origin)})
+    recipe = settle_shapes(recipe, origin, draft_tokens=draft_tokens, token_capacity=token_capacity, adaptive=adaptive)
+    mtp, full_checkpoints = _mtp(recipe), recipe.recurrent_commit == "checkpoints"
+    target = _open(replace(target_spec, mtp=bool(mtp), full_checkpoints=full_checkpoints), checkpoint, reporter)
     vocabulary = target.model.config.vocabulary
     if target.text:
         vocabulary = min(vocabulary, max(target.text.token_ids.values()) + 1)
     drafter = None
     if recipe.drafter.kind == "draft_model":
-        drafter = _open(recipe.drafter, "drafter", "drafter", recipe_file, reporter)
+        drafter = _open(*_locate(recipe.drafter, "drafter", "drafter", recipe_file, reporter), reporter)
+        if drafter.model.config.recurrent:
+            complaint = "is a recurrent model, which cannot take back a rejected draft; use the target's own kind mtp"
+            raise origin.error(("drafter",), f"{complaint}, or a draft model with attention alone")
         _check_draft_vocabulary(target, drafter, vocabulary, origin)
     models = (target, drafter) if drafter else (target,)
 
@@ -80,6 +97,7 @@ def resolve(recipe_file: RecipeFile, targets: tuple[str, ...], reporter: Reporte
         catalog=build_catalog(settled, mtp_only=mtp_only),
         targets=targets,
         verifier=recipe.verifier,
+        mtp=mtp,
     )
     generation = target.checkpoint.json(GENERATION_FILE) if target.checkpoint else {}
     generation_origin = target.checkpoint.label(GENERATION_FILE) if target.checkpoint else ""
@@ -93,21 +111,35 @@ def resolve(recipe_file: RecipeFile, targets: tuple[str, ...], reporter: Reporte
         fixed_width=recipe.drafter.fixed_width,
         eos_token_ids=_end_tokens(target, eos_token_ids(generation, generation_origin), vocabulary),
         sampling_defaults=sampling_defaults(generation, generation_origin),
+        recurrent=target.model.config.recurrent,
     )
     return Resolved(settled, spec, serving, models)
 
 
-def _open(source: ModelSource, section: str, role: str, recipe_file: RecipeFile, reporter: Reporter) -> OpenedModel:
+def _mtp(recipe: Recipe) -> MtpSpec | None:
+    drafter = recipe.drafter
+    spec = MtpSpec(drafter.steps or MAX_WIDTH - 1, bool(drafter.copies), bool(drafter.reuse_selection))
+    return spec if drafter.kind == "mtp" else None
+
+
+def _locate(
+    source: ModelSource, section: str, role: str, recipe_file: RecipeFile, reporter: Reporter
+) -> tuple[ModelSpec, Checkpoint | None]:
     checkpoint = open_checkpoint(source, section, recipe_file, reporter)
-    published = checkpoint.config if checkpoint else {}
-    for key in source.config:
+    published, overrides = flattened(checkpoint.config if checkpoint else {}), flattened(source.config)
+    for key in overrides:
         # A config may hold any key, so only a near miss of one that matters is taken for a slip.
         if key not in (*published, *_KNOWN_CONFIG_KEYS) and (meant := closest(key, _KNOWN_CONFIG_KEYS, cutoff=0.85)):
             raise recipe_file.origin.error((section, "config", key), f"is not a known key; did you mean {meant}?")
     origin = f"{recipe_file.origin.place((section, 'config'))}: {section}.config"
     if checkpoint:
         origin = f"{origin} over {checkpoint.label(CONFIG_FILE)}" if source.config else checkpoint.label(CONFIG_FILE)
-    spec = ModelSpec(role, _laid_over(published, source.config), origin, source.weights == "random")
+    config, host_tables = _laid_over(published, overrides), recipe_file.recipe.model.lookup_tables == "host"
+    spec = ModelSpec(role, config, origin, source.weights == "random", source.quantize, host_tables)
+    return spec, checkpoint
+
+
+def _open(spec: ModelSpec, checkpoint: Checkpoint | None, reporter: Reporter) -> OpenedModel:
     model = open_model(spec)  # before the tokenizer is fetched, so that a refusal comes at once
     return OpenedModel(spec, model, checkpoint, read_text(checkpoint, reporter) if checkpoint else None)
 

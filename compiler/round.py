@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from recipec import ops
 from recipec.compiler import sampler
 from recipec.compiler.chain_verifier import reverify
-from recipec.compiler.drafters.base import Drafter
+from recipec.compiler.drafters.base import Drafter, Verified
 from recipec.compiler.graph import Graph, Storage
 from recipec.compiler.network import Network
 from recipec.compiler.rows import Lanes, Rows, Spans, gather_rows, pack_rows
@@ -49,8 +49,6 @@ def init(graph: Graph) -> None:
 
 def snapshot(graph: Graph) -> None:
     """This and `restore` copy all the state that has been declared, so they are traced last."""
-    carried = [name for name, state in graph.storage.buffers.items() if state.arena == "carried"]
-    assert carried == [_LAST_VECTOR], "a hit on part of a prompt restores pages alone, which suits no recurrent state"
     _copy_state(graph, "carried", Order.SOURCE, Order.TARGET)
 
 
@@ -68,8 +66,10 @@ def decode(graph: Graph, target: Network, drafter: Drafter | None, entry: Entry,
         graph.emit(ops.drafting.show_drafts, spans=spans.table, text=text, completions=completions)
     graph.phase = "verify"
     rows = pack_rows(graph, spans, "inputs")
-    logits = target.head(graph, rows, target.body(graph, rows), records.LOGITS)
-    _accept_and_commit(graph, spans, rows, logits, drafter, q, verifier)
+    x = target.body(graph, rows)
+    logits = target.head(graph, rows, x, records.LOGITS)
+    _accept_and_commit(graph, spans, rows, logits, q, verifier)
+    _settle_state(graph, spans, drafter, Verified(rows, x))
     sampler.report_logprobs(graph, rows, logits)
 
 
@@ -88,10 +88,11 @@ def prefill(graph: Graph, target: Network, drafter: Drafter | None, entry: Entry
     graph.emit(ops.state.keep_rows, x=last_x, rows=last.table, count=last.count, state=vector)
     if entry.kind == "scored_prefill":
         scored, logits = rows, target.head(graph, rows, x)
-        _accept_and_commit(graph, spans, last, gather_rows(graph, logits, rows, last), drafter)
+        _accept_and_commit(graph, spans, last, gather_rows(graph, logits, rows, last))
     else:
         scored, logits = last, target.head(graph, last, last_x, records.LOGITS)
-        _accept_and_commit(graph, spans, last, logits, drafter)
+        _accept_and_commit(graph, spans, last, logits)
+    _settle_state(graph, spans, drafter, Verified(rows, x))
     sampler.report_logprobs(graph, scored, logits)
 
 
@@ -103,7 +104,8 @@ def resume(graph: Graph, target: Network, drafter: Drafter | None) -> None:
     x = graph.scratch("recalled", (1, *vector.shape), vector.dtype)
     graph.emit(ops.state.recall_rows, state=vector, rows=last.table, count=last.count, out=x)
     logits = target.head(graph, last, x, records.LOGITS)
-    _accept_and_commit(graph, spans, last, logits, drafter)
+    _accept_and_commit(graph, spans, last, logits)
+    _settle_state(graph, spans, drafter, None)
     sampler.report_logprobs(graph, last, logits)
 
 
@@ -119,7 +121,6 @@ def _accept_and_commit(
     spans: Spans,
     rows: Rows,
     logits: Buffer,
-    drafter: Drafter | None,
     q: Distributions | None = None,
     verifier: str = "generated",
 ) -> None:
@@ -140,8 +141,20 @@ def _accept_and_commit(
         counts=graph[COUNTS],
         completions=graph[records.COMPLETIONS],
     )
+
+
+def _settle_state(graph: Graph, spans: Spans, drafter: Drafter | None, verified: Verified | None) -> None:
+    """Brings the state that rejected rows would spoil up to the accepted count, and saves it at a page boundary."""
     if drafter:
-        drafter.absorb(graph, spans)
+        drafter.absorb(graph, spans, verified)
+    if spans.layout[0].prompt:
+        return
+    written = dict.fromkeys(name for op in graph.ops for name in op.writes.values() if graph[name].arena == "carried")
+    for name in [name for name in written if name != _LAST_VECTOR and name not in graph.commits]:
+        operands = {"orders": graph[records.ORDERS], "spans": spans.table, "request": graph[records.REQUEST]}
+        graph.emit(ops.state.keep_boundary, state=graph[name], batch=spans.layout[0].batch, **operands)
+    for commit in graph.commits.values():
+        commit(spans.table)
 
 
 def _copy_state(graph: Graph, arena: Arena, source: int, target: int) -> None:

@@ -69,7 +69,9 @@ def pack_rows(
     return rows
 
 
-def gather_rows(graph: Graph, x: Buffer, source: Rows, wanted: Rows) -> Buffer:
+def gather_rows(graph: Graph, x: Buffer, source: Rows, wanted: Rows, back: int | None = None) -> Buffer:
     out = graph.scratch("gathered", (wanted.capacity, x.shape[1]), x.dtype)
-    graph.emit(ops.rows.gather_rows, x=x, x_lanes=source.lanes, rows=wanted.table, count=wanted.count, out=out)
+    graph.emit(
+        ops.rows.gather_rows, x=x, x_lanes=source.lanes, rows=wanted.table, count=wanted.count, out=out, back=back
+    )
     return out

@@ -2,12 +2,14 @@
 
 import torch
 
-from recipec.ops.registry import In, InOut, MaybeIn, Out, op
+from recipec.ops.registry import In, InOut, MaybeIn, MaybeOut, Out, op
 from recipec.schema.records import Completion, Order, Request, Span
 
 
 @op
-def find_match(spans: In, request: In, text: In, match: Out, completions: Out, *, shortest: int, longest: int) -> None:
+def find_match(
+    spans: In, request: In, text: In, match: Out, completions: MaybeOut = None, *, shortest: int, longest: int
+) -> None:
     """Finds where the committed text's ending occurred before: the longest occurrence, then the most recent.
 
     `match` gets the distance back to it and its length, or zeros if there is none.
@@ -27,7 +29,9 @@ def find_match(spans: In, request: In, text: In, match: Out, completions: Out, *
             ends, length = longer, length + 1
         found = length >= shortest
         match[slot, 0] = pending - ends[-1] if found else 0
-        match[slot, 1] = completions[lane, Completion.NEXT_MATCH] = length if found else 0
+        match[slot, 1] = length if found else 0
+        if completions is not None:
+            completions[lane, Completion.NEXT_MATCH] = match[slot, 1]
 
 
 @op
@@ -48,6 +52,27 @@ def copy_drafts(match: In, spans: InOut, text: InOut) -> None:
             ]
         else:
             spans[lane, Span.INPUTS] = 1
+
+
+@op
+def continue_copy(match: In, spans: InOut, text: InOut, *, learned: int, shortest: int) -> None:
+    """Fills the rest of a span with copies, after `learned` drafts of a model and any from shared history.
+
+    The match must have `shortest` tokens, and the drafts so far must follow it. If not, the span shrinks to those
+    drafts, unless `learned` is 0: then the model is still to draft. No draft has a say in its own source.
+    """
+    for lane, span in enumerate(spans.tolist()):
+        slot, first, drafts = span[Span.SLOT], span[Span.START] + 1, span[Span.INPUTS] - 1
+        made = max(learned, span[Span.FROM_HISTORY])
+        if slot < 0 or span[Span.COPIED] or made >= drafts:
+            continue
+        distance, length = match[slot].tolist()
+        copy = text[slot, first - distance + torch.arange(drafts) % distance] if length >= shortest else None
+        if copy is not None and torch.equal(copy[:made], text[slot, first : first + made]):
+            text[slot, first : first + drafts] = copy
+            spans[lane, Span.COPIED] = drafts - made
+        elif learned:
+            spans[lane, Span.INPUTS] = 1 + made
 
 
 @op

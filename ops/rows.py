@@ -13,16 +13,17 @@ def pack_rows(spans: In, text: In, rows: Out, lanes: Out, count: Out, *, select:
     inputs      the whole span
     last        the span's last position, if a token is sampled after it
     unabsorbed  from the end of the drafter's state through the last input that is not a draft
-    draft       the position from which draft number `step` is drawn, if the span has room for that draft
+    draft       the position from which draft number `step` is drawn, if the span has room for it and it is no copy
     """
     packed = 0
     for lane, span in enumerate(spans.tolist()):
         slot, start, inputs = span[Span.SLOT], span[Span.START], span[Span.INPUTS]
+        learned = inputs - 1 - span[Span.COPIED]  # drafts
         first, length = {
             "inputs": (start, inputs),
             "last": (start + inputs - 1, span[Span.SAMPLES]),
             "unabsorbed": (span[Span.DRAFTED], start + span[Span.KNOWN] - span[Span.DRAFTED]),
-            "draft": (start + step, int(step < inputs - 1)),
+            "draft": (start + step, int(step < learned)),
         }[select]
         length = length if slot >= 0 else 0
         lanes[lane] = torch.tensor([slot, packed, length, first])  # in the order of Lane
@@ -38,14 +39,14 @@ def pack_rows(spans: In, text: In, rows: Out, lanes: Out, count: Out, *, select:
         table[:, Row.CELL] = depth * len(spans) + lane
         table[:-1, Row.DRAFT] = table[1:, Row.TOKEN]
         table[-1, Row.DRAFT] = -1
-        table[:, Row.CERTAIN] = depth < span[Span.FROM_HISTORY]
+        table[:, Row.CERTAIN] = (depth < span[Span.FROM_HISTORY]) | ((depth >= learned) & (depth < inputs - 1))
         packed += length
     count[0] = packed
 
 
 @op
-def gather_rows(x: In, x_lanes: In, rows: In, count: In, out: Out) -> None:
-    """Picks, from activations packed as `x_lanes` says, those at the positions of `rows`."""
+def gather_rows(x: In, x_lanes: In, rows: In, count: In, out: Out, *, back: int = 0) -> None:
+    """Picks, from activations packed as `x_lanes` says, those `back` positions before the positions of `rows`."""
     live = rows[: int(count)]
     lane = x_lanes[live[:, Row.LANE]]
-    out[: len(live)] = x[lane[:, Lane.FIRST_ROW] + live[:, Row.POSITION] - lane[:, Lane.POSITION]]
+    out[: len(live)] = x[lane[:, Lane.FIRST_ROW] + live[:, Row.POSITION] - back - lane[:, Lane.POSITION]]

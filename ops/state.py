@@ -1,7 +1,8 @@
 """Moves state between rows, slots, snapshots and pages."""
 
 from recipec.ops.registry import In, InOut, Out, op
-from recipec.schema.records import Row
+from recipec.schema.buffers import PAGE_TOKENS
+from recipec.schema.records import Order, Request, Row, Span
 
 
 @op
@@ -23,3 +24,19 @@ def copy_block(orders: In, state: InOut, *, source: int, target: int) -> None:
     order = orders[0].tolist()
     if order[source] >= 0:
         state[order[target]] = state[order[source]]
+
+
+@op
+def keep_boundary(orders: In, spans: In, request: In, state: InOut, *, batch: int) -> None:
+    """Copies a request's state to its spare block if its round has just reached a page boundary.
+
+    The state must serve for that boundary as it stands: a ring does, and anything does after a round of one row.
+    """
+    for order, span in zip(orders[:batch].tolist(), spans.tolist(), strict=False):
+        slot, spare = span[Span.SLOT], order[Order.SPARE]
+        if (
+            slot >= 0
+            and spare
+            and int(request[slot, Request.CONSUMED]) // PAGE_TOKENS > span[Span.START] // PAGE_TOKENS
+        ):
+            state[spare] = state[slot]

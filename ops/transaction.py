@@ -17,7 +17,7 @@ def count_prompt(orders: In, request: In, text: In, counts: Out) -> None:
 @op
 def open_spans(orders: In, request: In, spans: Out) -> None:
     """Holds each order against its request, which may have moved on or ended since the host last heard of it."""
-    spans[:, : Span.FROM_HISTORY + 1] = 0
+    spans[:] = 0
     spans[:, Span.SLOT] = -1
     for span, order in zip(spans, orders.tolist(), strict=False):
         slot = order[Order.SLOT]
@@ -76,6 +76,7 @@ def commit(
         record[Completion.EMITTED] = len(emitted)
         record[Completion.NEXT_MATCH] = -1
         record[Completion.FROM_HISTORY] = span[Span.FROM_HISTORY]
+        record[Completion.COPIED] = span[Span.COPIED]
         record[Completion.FIRST_ROW] = lane[Lane.FIRST_ROW]
         for column, ids in ((Completion.TOKENS, emitted), (Completion.DRAFTS, drafts)):
             record[column : column + MAX_WIDTH] = torch.tensor(ids + [-1] * (MAX_WIDTH - len(ids)))

@@ -90,6 +90,7 @@ class Completion(IntEnum):
     NEXT_MATCH = 8  # length of the match that the next copy would continue; 0: no match; -1: not a copy drafter
     FROM_HISTORY = 9  # leading drafts that came from shared history
     FIRST_ROW = 10  # of its logprobs
+    COPIED = 11  # trailing drafts that were copied from the request's own text, in place of a learned drafter's
     TOKENS = 16  # MAX_WIDTH emitted ids, padded with -1
     DRAFTS = 24  # MAX_WIDTH offered ids, padded with -1
     SIZE = 32
@@ -105,6 +106,7 @@ class Span(IntEnum):
     SAMPLES = 4  # 1 if a token follows the last input; 0 in the middle of a prompt
     KNOWN = 5  # leading inputs that are not drafts: a whole prefill chunk, or the pending token
     FROM_HISTORY = 6  # leading drafts that came from shared history
+    COPIED = 7  # trailing drafts that were copied from the request's own text, in place of a learned drafter's
     SIZE = 8
 
 
@@ -118,7 +120,7 @@ class Row(IntEnum):
     DEPTH = 4  # drafts up to and including this row's token
     CELL = 5  # DEPTH * lanes + LANE: where the sampler keeps this row's distribution
     DRAFT = 6  # the draft that this row verifies, or -1
-    CERTAIN = 7  # 1 if that draft came from shared history, so that its q is a point mass whatever the drafter
+    CERTAIN = 7  # 1 if that draft was copied, so that its q is a point mass whatever the drafter
     SIZE = 8
 
 

@@ -18,6 +18,12 @@ def one_warp_to_a_lane(site: Site) -> None:
     site.launch(site.op.name, [site["spans"][0]], warps=1)
 
 
+@lowers(drafting.continue_copy)
+def continue_copy(site: Site) -> None:
+    learned, shortest = site.op.attributes["learned"], site.op.attributes["shortest"]
+    site.launch("continue_copy", [site["spans"][0]], warps=1, learned=learned, shortest=shortest)
+
+
 @lowers(drafting.history_drafts)
 def history_drafts(site: Site) -> None:
     site.launch("history_drafts", [site["spans"][0]], warps=1, early=["orders"])

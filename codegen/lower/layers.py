@@ -7,8 +7,8 @@ from recipec.codegen.site import Site, blocks, lowers
 from recipec.ops import layers, rows, state
 
 _COLUMN_BLOCK = 1024
-_FILL_BLOCK = 4096
 _COPY_BLOCK = 4096
+_BOUNDARY_BLOCKS = 256  # to a lane; few, since in most rounds they have nothing to do
 
 
 @lowers(layers.embed, layers.add, layers.swiglu, rows.gather_rows, state.keep_rows, state.recall_rows)
@@ -20,6 +20,7 @@ def elementwise(site: Site) -> None:
         operation=site.op.name,
         columns=columns,
         block=_COLUMN_BLOCK,
+        back=site.op.attributes.get("back"),
         state_stride=site.stride("state") if "state" in site.buffers else None,
     )
 
@@ -39,25 +40,16 @@ def copy_block(site: Site) -> None:
     )
 
 
+@lowers(state.keep_boundary)
+def keep_boundary(site: Site) -> None:
+    size = math.prod(site["state"])
+    grid = [int(site.op.attributes["batch"]), min(blocks(size, _COPY_BLOCK), _BOUNDARY_BLOCKS)]
+    site.launch("keep_boundary", grid, size=size, block=_COPY_BLOCK, stride=site.stride("state"))
+
+
 @lowers(layers.rms_norm)
 def rms_norm(site: Site) -> None:
     capacity, columns = site["out"]
     block = power_of_two(columns)
     warps = min(16, max(1, block // 512))
     site.launch("rms_norm", [capacity], warps=warps, columns=columns, block=block, eps=site.op.attributes["eps"])
-
-
-@lowers(layers.fill)
-def fill(site: Site) -> None:
-    size, attributes = math.prod(site["out"]), site.op.attributes
-    site.launch(
-        "fill",
-        [blocks(size, _FILL_BLOCK)],
-        contract=False,
-        scalars={"size": size, "seed": int(attributes["seed"])},
-        block=_FILL_BLOCK,
-        first_multiplier=layers.FILL_MULTIPLIERS[0],
-        second_multiplier=layers.FILL_MULTIPLIERS[1],
-        step=layers.fill_step(float(attributes["deviation"])),
-        mean=attributes["mean"],
-    )

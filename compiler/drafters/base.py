@@ -1,13 +1,25 @@
-"""What the round asks of a drafter, and the block that drafters share."""
+"""What the round asks of a drafter, and the blocks that drafters share."""
 
+from dataclasses import dataclass
 from typing import Protocol
 
 from recipec import ops
 from recipec.compiler.graph import Graph
-from recipec.compiler.rows import Spans
+from recipec.compiler.rows import Rows, Spans
 from recipec.compiler.sampler import Distributions
 from recipec.schema import records
 from recipec.schema.buffers import Buffer
+
+SHORTEST_MATCH = 2  # tokens
+LONGEST_MATCH = 16  # past this, the more recent of two matches wins
+
+
+@dataclass(frozen=True)
+class Verified:
+    """The rows that the target has just run, rejected ones included, and what its body made of them."""
+
+    rows: Rows
+    x: Buffer
 
 
 class Drafter(Protocol):
@@ -19,16 +31,33 @@ class Drafter(Protocol):
         they were certain. In prefill and at width 1, `drafts` is 0.
         """
 
-    def absorb(self, graph: Graph, spans: Spans) -> None:
-        """Brings its state in line with what has just been committed."""
+    def absorb(self, graph: Graph, spans: Spans, verified: Verified | None) -> None:
+        """Brings its state in line with what has just been committed. After a restored prompt, the target has not run."""
 
 
-def draft_from_history(graph: Graph, spans: Spans, own_match: Buffer | None = None) -> None:
+def draft_from_history(graph: Graph, spans: Spans, match: Buffer | None = None) -> None:
     """Starts each lane's drafts with what the host found in shared history, if anything."""
     graph.emit(
         ops.drafting.history_drafts,
         orders=graph[records.ORDERS],
         spans=spans.table,
         text=graph[records.TEXT],
-        match=own_match,
+        match=match,
+    )
+
+
+def own_match(graph: Graph) -> Buffer:
+    return graph.slot_state("drafter.match", (2,), "int32")  # distance, length
+
+
+def find_own_match(graph: Graph, spans: Spans, completions: Buffer | None = None) -> None:
+    graph.emit(
+        ops.drafting.find_match,
+        spans=spans.table,
+        request=graph[records.REQUEST],
+        text=graph[records.TEXT],
+        match=own_match(graph),
+        completions=completions,
+        shortest=SHORTEST_MATCH,
+        longest=LONGEST_MATCH,
     )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from recipec import ops
 from recipec.compiler import sampler
-from recipec.compiler.drafters.base import draft_from_history
+from recipec.compiler.drafters.base import Verified, draft_from_history
 from recipec.compiler.graph import Graph
 from recipec.compiler.network import Network
 from recipec.compiler.rows import Spans, gather_rows, pack_rows
@@ -30,7 +30,7 @@ class ModelDrafter:
             sampler.draw_drafts(graph, rows, q)
         return q
 
-    def absorb(self, graph: Graph, spans: Spans) -> None:
+    def absorb(self, graph: Graph, spans: Spans, verified: Verified | None) -> None:
         graph.emit(
             ops.drafting.settle_drafter,
             spans=spans.table,

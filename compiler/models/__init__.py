@@ -2,24 +2,36 @@
 
 from dataclasses import dataclass
 
-from recipec.compiler.models.dense_config import DenseConfig, read_dense_config
-from recipec.compiler.models.dense_weights import dense_tensors, dense_weights
+from recipec.compiler.models import attention_config, hybrid_config
+from recipec.compiler.models.config import DecoderConfig
+from recipec.compiler.models.published import UNIMPLEMENTED, model_type, refuse_unimplemented
+from recipec.compiler.models.weights import decoder_tensors, decoder_weights
 from recipec.compiler.spec import ModelSpec
 from recipec.compiler.weight_table import WeightTable
 from recipec.schema.shards import StoredTensor
+
+CONFIG_KEYS = ("architectures", "model_type", *attention_config.KEYS, *hybrid_config.KEYS, *UNIMPLEMENTED)
 
 
 @dataclass(frozen=True)
 class Model:
     role: str
-    config: DenseConfig
+    config: DecoderConfig
     weights: WeightTable
 
     def select_tensors(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         """The tensors of a checkpoint that must match the weight table's parts, one for one."""
-        return dense_tensors(self.config, stored)
+        return decoder_tensors(self.config, stored)
+
+
+def read_config(spec: ModelSpec) -> DecoderConfig:
+    found = model_type(spec)
+    refuse_unimplemented(spec.config, spec.origin)
+    if found in attention_config.FAMILIES:
+        return attention_config.read_config(spec, found)
+    return hybrid_config.read_config(spec, found)
 
 
 def open_model(spec: ModelSpec) -> Model:
-    config = read_dense_config(spec)
-    return Model(spec.role, config, dense_weights(config))
+    config = read_config(spec)
+    return Model(spec.role, config, decoder_weights(config))

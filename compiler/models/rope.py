@@ -1,15 +1,82 @@
-"""Rotary frequencies, rounded to float32 at the same steps as in transformers."""
+"""Rotary frequencies from a config in any of its spellings, rounded to float32 at the same steps as in transformers."""
 
 import math
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
-Frequencies = NDArray[np.float32]  # [head_dim / 2], radians per position
+from recipec.compiler.models.published import Positive, Published, Size, refuse_unimplemented, validated
+from recipec.compiler.wording import listed, shown
+from recipec.schema.errors import CheckpointError
+
+ROPE_TYPES = ("default", "linear", "llama3")
+
+Frequencies = NDArray[np.float32]  # [rotary dimensions / 2], radians per position
 
 
-def plain_frequencies(theta: float, head_dim: int) -> Frequencies:
-    exponents = np.arange(0, head_dim, 2, dtype=np.float32) / np.float32(head_dim)
+class _Rope(BaseModel):
+    rope_theta: Positive
+    partial_rotary_factor: Positive
+
+
+class _LinearRope(_Rope):
+    factor: Positive
+
+
+class _Llama3Rope(_LinearRope):
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    original_max_position_embeddings: Size
+
+
+def read_frequencies(published: Published, head_size: int, origin: str, *, partial: bool) -> tuple[float, ...]:
+    """`partial`: the family can leave part of a head unturned. For text, multimodal RoPE is plain RoPE."""
+    key = "rope_scaling" if published.rope_scaling else "rope_parameters"
+    given = published.rope_scaling or published.rope_parameters or {}
+    refuse_unimplemented(given, origin)
+    if any(isinstance(value, dict) for value in given.values()):
+        raise CheckpointError(f"{origin}: {key} differs by layer type, which is not implemented")
+    rope_type = given.get("rope_type", given.get("type", "default"))
+    if rope_type not in ROPE_TYPES:
+        raise CheckpointError(
+            f"{origin}: {key} has the RoPE type {shown(rope_type)}, which is not implemented; "
+            f"recipec supports {listed(ROPE_TYPES, 'and')}"
+        )
+    if rope_type == "default" and given.get("factor") not in (None, 1):
+        raise CheckpointError(f"{origin}: {key} has a factor but no RoPE type that uses it; set rope_type")
+    values = {
+        "rope_theta": (published.rope_parameters or {}).get("rope_theta", published.rope_theta),
+        "original_max_position_embeddings": published.max_position_embeddings,
+    } | given
+    values["partial_rotary_factor"] = given.get("partial_rotary_factor") or published.partial_rotary_factor or 1
+    if published.original_max_position_embeddings:
+        values["original_max_position_embeddings"] = published.original_max_position_embeddings
+    if not partial:
+        refuse_unimplemented(values, origin, {"partial_rotary_factor": (1,)})
+    where = f"{origin}: {key}."
+    plain = validated(_Rope, values, where)
+    turning = int(head_size * plain.partial_rotary_factor)
+    if turning % 2 or not 0 < turning <= head_size:
+        raise CheckpointError(
+            f"{origin}: partial_rotary_factor makes {turning} of a head's {head_size} dimensions turn; "
+            "RoPE needs a positive even number of them"
+        )
+    frequencies = plain_frequencies(plain.rope_theta, turning)
+    if rope_type == "linear":
+        frequencies /= validated(_LinearRope, values, where).factor
+    elif rope_type == "llama3":
+        rope = validated(_Llama3Rope, values, where)
+        if rope.high_freq_factor <= rope.low_freq_factor:
+            raise CheckpointError(f"{where}high_freq_factor is {rope.high_freq_factor}; it must exceed low_freq_factor")
+        frequencies = llama3_frequencies(
+            frequencies, rope.factor, rope.low_freq_factor, rope.high_freq_factor, rope.original_max_position_embeddings
+        )
+    return tuple(frequencies.tolist())
+
+
+def plain_frequencies(theta: float, turning: int) -> Frequencies:
+    exponents = np.arange(0, turning, 2, dtype=np.float32) / np.float32(turning)
     # The last bit of a float32 power depends on the processor; a double's, rounded, does not.
     powers = np.array([float(np.float32(theta)) ** float(exponent) for exponent in exponents], np.float32)
     return np.reciprocal(powers)

@@ -1,11 +1,9 @@
 """Runs the compiler's first passes, and edits their inputs."""
 
 import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from recipec.compiler.catalog import settle_shapes
 from recipec.compiler.checkpoint_tensors import CheckpointTensors, read_tensors
 from recipec.compiler.progress import Reporter
 from recipec.compiler.recipe import open_recipe
@@ -17,14 +15,12 @@ QUIET = Reporter(False)
 def resolved(
     source: Path | str, targets: tuple[str, ...] = ("cpu",), mtp_only: bool = False, **options: int
 ) -> Resolved:
-    written = open_recipe(source)
-    recipe = settle_shapes(written.recipe, written.origin, **options)
-    return resolve(replace(written, recipe=recipe), targets, QUIET, mtp_only=mtp_only)
+    return resolve(open_recipe(source), targets, QUIET, mtp_only=mtp_only, **options)
 
 
 def tensors_of(source: Path | str) -> CheckpointTensors:
     target = resolved(source).models[0]
-    return read_tensors(target.checkpoint, target.model, QUIET)
+    return read_tensors(target.checkpoint, target.model, QUIET, target.spec.quantize)
 
 
 def edit_json(path: Path, **changes: Any) -> None:

@@ -1,0 +1,94 @@
+"""The configs of the families in which every layer has attention: Llama, Mistral, Qwen2, Qwen3 and Qwen3-MoE."""
+
+from typing import Any
+
+from pydantic import NonNegativeInt
+
+from recipec.compiler.models.config import DecoderConfig, Layer
+from recipec.compiler.models.published import Published, PublishedExperts, Size, refuse_layer_types, validated
+from recipec.compiler.models.rope import read_frequencies
+from recipec.compiler.spec import ModelSpec
+
+# What transformers assumes for a key that config.json leaves out.
+_QWEN = {
+    "vocab_size": 151936,
+    "intermediate_size": 22016,
+    "num_key_value_heads": 32,
+    "max_position_embeddings": 32768,
+    "sliding_window": 4096,
+    "use_sliding_window": False,
+    "max_window_layers": 28,
+}
+_DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"vocab_size": 32000, "intermediate_size": 11008, "max_position_embeddings": 2048},
+    "mistral": {
+        "vocab_size": 32000,
+        "intermediate_size": 14336,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+        "sliding_window": 4096,
+    },
+    "qwen2": _QWEN,
+    "qwen3": _QWEN | {"head_dim": 128},
+    "qwen3_moe": _QWEN
+    | {
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 24,
+        "num_key_value_heads": 4,
+        "num_experts": 128,
+        "num_experts_per_tok": 8,
+        "moe_intermediate_size": 768,
+        "norm_topk_prob": False,
+    },
+}
+
+
+class _Published(Published):
+    mlp_bias: bool = False
+    sliding_window: Size | None = None
+    use_sliding_window: bool = True
+    max_window_layers: NonNegativeInt = 0
+
+
+FAMILIES = tuple(_DEFAULTS)
+KEYS = (*_Published.model_fields, *PublishedExperts.model_fields)
+
+
+def read_config(spec: ModelSpec, family: str) -> DecoderConfig:
+    values, where = _DEFAULTS[family] | spec.config, f"{spec.origin}: "
+    published, experts = validated(_Published, values, where), PublishedExperts()
+    if family == "qwen3_moe":
+        count = spec.config.get("num_experts", values.get("num_local_experts", values["num_experts"]))  # renamed in 5.x
+        experts = validated(
+            PublishedExperts, values | {"num_experts": count, "shared_expert_intermediate_size": 0}, where
+        )
+    attention = published.attention(spec.origin, gated=False)
+    attention_bias = published.attention_bias and family not in ("mistral", "qwen2")
+    return DecoderConfig(
+        hidden=published.hidden_size,
+        intermediate=published.intermediate_size,
+        layers=tuple(Layer(experts=experts.in_layer(index)) for index in range(published.num_hidden_layers)),
+        attention=attention,
+        vocabulary=published.vocab_size,
+        max_positions=published.max_position_embeddings,
+        norm_eps=published.rms_norm_eps,
+        tied=published.tie_word_embeddings,
+        sliding_window=_active_window(published, family, spec.origin),
+        rope_frequencies=read_frequencies(published, attention.head_size, spec.origin, partial=False),
+        qkv_bias=attention_bias or family == "qwen2",
+        o_bias=attention_bias,
+        mlp_bias=published.mlp_bias and family == "llama",
+        qk_norm=family in ("qwen3", "qwen3_moe"),
+        experts=experts.shape(spec.origin),
+    )
+
+
+def _active_window(published: _Published, family: str, origin: str) -> int | None:
+    layer_types = (published.layer_types or [])[: published.num_hidden_layers]
+    refuse_layer_types(layer_types, {"full_attention", "sliding_attention"}, origin)
+    if layer_types:
+        slides = "sliding_attention" in layer_types
+    else:
+        slides = family in ("mistral", "qwen3_moe") or published.num_hidden_layers > published.max_window_layers
+    return published.sliding_window if slides and (published.use_sliding_window or family == "mistral") else None

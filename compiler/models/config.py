@@ -1,0 +1,63 @@
+"""A decoder's geometry, whichever family's config.json it was read from."""
+
+from dataclasses import dataclass
+
+from recipec.compiler.models.shapes import (
+    AttentionShape,
+    DeltaShape,
+    ExpertShape,
+    NgramShape,
+    SelectorShape,
+    StreamShape,
+)
+
+
+@dataclass(frozen=True)
+class Layer:
+    delta: bool = False  # mixes tokens with a Gated DeltaNet, not with attention
+    experts: bool = False
+    ngram_primes: tuple[int, ...] = ()  # the rows of each head in its n-gram table, if it has one
+
+
+@dataclass(frozen=True)
+class NgramTable:
+    width: int  # of all heads together
+    shards: int
+    row_multiple: int
+
+
+@dataclass(frozen=True)
+class DecoderConfig:
+    hidden: int
+    intermediate: int  # of a layer with no experts
+    layers: tuple[Layer, ...]
+    attention: AttentionShape
+    vocabulary: int  # rows of the embedding and the head
+    max_positions: int
+    norm_eps: float
+    tied: bool
+    rope_frequencies: tuple[float, ...]  # one to each pair of a head's rotary dimensions
+    sliding_window: int | None = None  # set if any layer slides; the context must then fit in it
+    qkv_bias: bool = False
+    o_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+
+    experts: ExpertShape | None = None
+    delta: DeltaShape | None = None
+    selector: SelectorShape | None = None
+    streams: StreamShape | None = None
+    ngrams: NgramShape | None = None
+    ngram_table: NgramTable | None = None
+    mtp: Layer | None = None  # set if the MTP layer is compiled
+    full_checkpoints: bool = False  # a round keeps each row's recurrent matrices, not records to replay
+
+    # How the checkpoint stores it.
+    prefix: str = "model."
+    norms_plus_one: bool = False  # a norm multiplies by 1 + w
+    delta_by_key_head: bool = False  # two projections, each of which holds a key head's share of several outputs
+
+    @property
+    def recurrent(self) -> bool:
+        """Whether a request has state that its pages do not hold."""
+        return self.delta is not None

@@ -1,0 +1,38 @@
+"""The decoder with one residual stream: Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE, Qwen3-Next and Qwen3.5."""
+
+from recipec.compiler.blocks import Blocks
+from recipec.compiler.blocks.streams import join
+from recipec.compiler.models.config import DecoderConfig, Layer
+from recipec.compiler.models.layers import TokenMixers, feed_forward, logits
+from recipec.schema.buffers import Buffer
+
+
+def body(net: Blocks, config: DecoderConfig) -> Buffer:
+    mixers = TokenMixers(net, config, config.layers)
+    x = net.embed("embedding")
+    for index, layer in enumerate(config.layers):
+        x = _layer(net.within(f"layers.{index}"), config, layer, mixers, x)
+    return x
+
+
+def head(net: Blocks, config: DecoderConfig, x: Buffer, result: str | None) -> Buffer:
+    return logits(net, config, feedback(net, config, x), result)
+
+
+def feedback(net: Blocks, config: DecoderConfig, x: Buffer) -> Buffer:
+    return net.rms_norm(x, "norm", config.norm_eps)
+
+
+def mtp_body(net: Blocks, config: DecoderConfig, layer: Layer, mixers: TokenMixers, fed: Buffer) -> Buffer:
+    mtp, eps = net.within("mtp"), config.norm_eps
+    pair = join(mtp, mtp.rms_norm(net.embed("embedding"), "token_norm", eps), mtp.rms_norm(fed, "feedback_norm", eps))
+    return feedback(mtp, config, _layer(mtp.within("layer"), config, layer, mixers, mtp.linear(pair, "feedback")))
+
+
+def mtp_head(net: Blocks, config: DecoderConfig, fed: Buffer) -> Buffer:
+    return logits(net, config, fed)
+
+
+def _layer(net: Blocks, config: DecoderConfig, layer: Layer, mixers: TokenMixers, x: Buffer) -> Buffer:
+    x = net.add(x, mixers(net, layer, net.rms_norm(x, "attention_norm", config.norm_eps)))
+    return net.add(x, feed_forward(net, config, layer, net.rms_norm(x, "mlp_norm", config.norm_eps)))

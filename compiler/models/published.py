@@ -1,0 +1,153 @@
+"""What the readers of config.json share: the family, checked fields, and settings that recipec must refuse."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
+
+from recipec.compiler.models.shapes import AttentionShape, ExpertShape
+from recipec.compiler.spec import ModelSpec
+from recipec.compiler.wording import listed, shown
+from recipec.schema.errors import CheckpointError
+
+ARCHITECTURES = {
+    "LlamaForCausalLM": "llama",
+    "MistralForCausalLM": "mistral",
+    "Qwen2ForCausalLM": "qwen2",
+    "Qwen3ForCausalLM": "qwen3",
+    "Qwen3MoeForCausalLM": "qwen3_moe",
+    "Qwen3NextForCausalLM": "qwen3_next",
+    "Qwen3_5ForConditionalGeneration": "qwen3_5",
+    "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe",
+    "Qwen4ExpForConditionalGeneration": "qwen4_exp",
+}
+# The text model of a vision-language family, saved by itself.
+_TEXT_ARCHITECTURES = {
+    name.replace("ConditionalGeneration", "CausalLM"): f"{family}_text"
+    for name, family in ARCHITECTURES.items()
+    if name.endswith("ConditionalGeneration")
+}
+
+# Keys that would change the forward pass, with the values at which they do not. Null is always harmless.
+UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "rope_interleaved": (False,),
+    "is_causal": (True,),
+    "attention_chunk_size": (),
+    "dual_chunk_attention_config": (),
+    "attn_logit_softcapping": (),
+    "final_logit_softcapping": (),
+    "per_layer_config": ({},),
+}
+
+Size = Annotated[int, Field(gt=0, le=2**24)]
+Positive = Annotated[float, Field(gt=0, lt=1e30)]
+
+_Fields = TypeVar("_Fields", bound=BaseModel)
+
+
+class Published(BaseModel):
+    """The keys of every family. Each family lays transformers' defaults for it over these."""
+
+    vocab_size: Size
+    hidden_size: Size = 4096
+    intermediate_size: Size
+    num_hidden_layers: int = Field(32, gt=0, le=1024)
+    num_attention_heads: Size = 32
+    num_key_value_heads: Size | None = None
+    head_dim: int | None = Field(None, gt=0, le=4096)
+    max_position_embeddings: Size
+    rms_norm_eps: Positive = 1e-6
+    tie_word_embeddings: bool = False
+    attention_bias: bool = False
+    layer_types: list[str] | None = None
+    rope_theta: Positive = 10000.0
+    rope_scaling: dict[str, Any] | None = None
+    rope_parameters: dict[str, Any] | None = None
+    original_max_position_embeddings: Size | None = None
+    partial_rotary_factor: Positive | None = None
+
+    def attention(self, origin: str, gated: bool) -> AttentionShape:
+        heads = self.num_attention_heads
+        kv_heads, head_size = self.num_key_value_heads or heads, self.head_dim or self.hidden_size // heads
+        if heads % kv_heads:
+            raise CheckpointError(
+                f"{origin}: num_key_value_heads is {kv_heads}; it must divide num_attention_heads, which is {heads}"
+            )
+        if head_size % 2 or not head_size:
+            raise CheckpointError(f"{origin}: head_dim comes to {head_size}; RoPE needs a positive even number")
+        return AttentionShape(heads, kv_heads, head_size, gated)
+
+
+class PublishedExperts(BaseModel):
+    num_experts: int = Field(0, ge=0, le=4096)
+    num_experts_per_tok: int = Field(1, gt=0, le=64)
+    moe_intermediate_size: Size = 1
+    shared_expert_intermediate_size: NonNegativeInt = 0
+    norm_topk_prob: bool = True
+    decoder_sparse_step: Size = 1
+    mlp_only_layers: list[int] | None = None
+
+    def shape(self, origin: str) -> ExpertShape | None:
+        experts, chosen = self.num_experts, self.num_experts_per_tok
+        if 0 < experts < chosen:
+            raise CheckpointError(f"{origin}: num_experts_per_tok is {chosen}, and there are only {experts} experts")
+        widths = self.moe_intermediate_size, self.shared_expert_intermediate_size
+        return ExpertShape(experts, chosen, *widths, self.norm_topk_prob) if experts else None
+
+    def in_layer(self, index: int) -> bool:
+        sparse = (index + 1) % self.decoder_sparse_step == 0 and index not in (self.mlp_only_layers or ())
+        return sparse and self.num_experts > 0
+
+
+def flattened(config: dict[str, Any]) -> dict[str, Any]:
+    """A vision-language config with its text model's values at the top level, where other families have them."""
+    if not isinstance(text := config.get("text_config"), dict):
+        return config
+    outer = {key: value for key, value in config.items() if key != "text_config"}
+    decided = {key: outer[key] for key in ("architectures", "model_type", "tie_word_embeddings") if outer.get(key)}
+    return outer | {key: value for key, value in text.items() if value is not None or key not in outer} | decided
+
+
+def model_type(spec: ModelSpec) -> str:
+    known = ARCHITECTURES | _TEXT_ARCHITECTURES
+    architectures, found = spec.config.get("architectures"), spec.config.get("model_type")
+    supported = f"recipec supports {listed(ARCHITECTURES, 'and')} (model_type {listed(ARCHITECTURES.values())})"
+    if not architectures and not found:
+        raise CheckpointError(f"{spec.origin} has neither architectures nor model_type; {supported}")
+    if architectures:
+        architecture = architectures[0] if isinstance(architectures, list) else architectures
+        # Early conversions spell it LLaMAForCausalLM.
+        family = {name.lower(): family for name, family in known.items()}.get(str(architecture).lower())
+        if family is None:
+            raise CheckpointError(f"{spec.origin}: the architecture {architecture} is not implemented; {supported}")
+        found = found or family
+    if found not in known.values():
+        raise CheckpointError(f"{spec.origin}: model_type {shown(found)} is not implemented; {supported}")
+    return str(found)
+
+
+def refuse_unimplemented(
+    config: dict[str, Any], origin: str, harmless_values: Mapping[str, tuple[Any, ...]] = UNIMPLEMENTED
+) -> None:
+    for key, harmless in harmless_values.items():
+        if (value := config.get(key)) is not None and value not in harmless:
+            hint = f"; recipec supports {shown(harmless[0])}" if harmless else ""
+            raise CheckpointError(f"{origin}: {key} is {shown(value)}, which is not implemented{hint}")
+
+
+def refuse_layer_types(found: list[str], known: set[str], origin: str) -> None:
+    if unknown := sorted(set(found) - known):
+        raise CheckpointError(f"{origin}: layer_types holds {listed(unknown, 'and')}, which is not implemented")
+
+
+def validated(fields: type[_Fields], values: dict[str, Any], where: str) -> _Fields:
+    try:
+        return fields.model_validate(values)
+    except ValidationError as error:
+        fault = error.errors()[0]
+        key = fault["loc"][0]
+        if fault["type"] == "missing":
+            raise CheckpointError(f"{where}{key} is missing") from None
+        advice = fault["msg"].replace("Input", "it", 1).split(", unable")[0]
+        raise CheckpointError(f"{where}{key} is {shown(fault['input'])}; {advice}") from None

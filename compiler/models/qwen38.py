@@ -1,0 +1,55 @@
+"""Qwen3.8-Flash: several residual streams, which hyperconnections mix in place of norms, and hashed n-grams."""
+
+from recipec.compiler.blocks import Blocks
+from recipec.compiler.blocks.ngrams import add_ngrams
+from recipec.compiler.blocks.streams import Mixed, feed_back, inject, mix, spread
+from recipec.compiler.models.config import DecoderConfig, Layer
+from recipec.compiler.models.layers import TokenMixers, feed_forward, logits
+from recipec.compiler.models.shapes import StreamShape
+from recipec.schema.buffers import Buffer
+
+
+def body(net: Blocks, config: DecoderConfig) -> Buffer:
+    mixers = TokenMixers(net, config, config.layers)
+    residual = spread(net, net.embed("embedding"), _streams(config))
+    for index, layer in enumerate(config.layers):
+        residual = _layer(net.within(f"layers.{index}"), config, layer, mixers, residual)
+    return residual
+
+
+def head(net: Blocks, config: DecoderConfig, residual: Buffer, result: str | None) -> Buffer:
+    return logits(net, config, _mix(net, "streams", config, residual).x, result)
+
+
+def feedback(net: Blocks, config: DecoderConfig, residual: Buffer) -> Buffer:
+    return residual  # every stream, before the last mixer
+
+
+def mtp_body(net: Blocks, config: DecoderConfig, layer: Layer, mixers: TokenMixers, fed: Buffer) -> Buffer:
+    mtp, eps = net.within("mtp"), config.norm_eps
+    token = mtp.linear(mtp.rms_norm(net.embed("embedding"), "token_norm", eps), "token")
+    normed = mtp.rms_norm(fed, "feedback_norm", eps)  # one mean over all streams
+    residual = feed_back(mtp, normed, token, _streams(config), "feedback")
+    return _layer(mtp.within("layer"), config, layer, mixers, residual)
+
+
+def mtp_head(net: Blocks, config: DecoderConfig, fed: Buffer) -> Buffer:
+    return logits(net, config, _mix(net, "mtp.streams", config, fed).x)
+
+
+def _layer(net: Blocks, config: DecoderConfig, layer: Layer, mixers: TokenMixers, residual: Buffer) -> Buffer:
+    if config.ngrams and layer.ngram_primes:
+        residual = add_ngrams(net.within("ngrams"), residual, config.ngrams, _streams(config), config.norm_eps)
+    mixed = _mix(net, "attention_streams", config, residual)
+    residual = inject(net, residual, mixers(net, layer, mixed.x), mixed)
+    mixed = _mix(net, "mlp_streams", config, residual)
+    return inject(net, residual, feed_forward(net, config, layer, mixed.x), mixed)
+
+
+def _mix(net: Blocks, name: str, config: DecoderConfig, residual: Buffer) -> Mixed:
+    return mix(net.within(name), residual, _streams(config), config.norm_eps)
+
+
+def _streams(config: DecoderConfig) -> StreamShape:
+    assert config.streams
+    return config.streams

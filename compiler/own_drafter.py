@@ -1,0 +1,30 @@
+"""Finds whether a checkpoint brings a drafter of its own, and settles a recipe's drafter on that."""
+
+from recipec.compiler.checkpoint import Checkpoint
+from recipec.compiler.checkpoint_tensors import tensor_names
+from recipec.compiler.models import read_config
+from recipec.compiler.models.weights import MTP_PREFIX
+from recipec.compiler.recipe import Drafter
+from recipec.compiler.recipe_yaml import Origin
+from recipec.compiler.spec import ModelSpec
+
+
+def settle_drafter(drafter: Drafter, target: ModelSpec, checkpoint: Checkpoint | None, origin: Origin) -> Drafter:
+    asked = "kind" in drafter.model_fields_set
+    if asked and drafter.kind != "mtp":
+        return drafter
+    if not read_config(target).recurrent:
+        lack = "this family has no MTP layer"
+    elif checkpoint and not target.random_weights:
+        # Not by the config: Qwen3-Next's does not mention the layer, and fine-tuning drops it but keeps the mention.
+        stored = any(name.startswith(MTP_PREFIX) for name in tensor_names(checkpoint))
+        lack = "" if stored else f"{checkpoint.files.label} has no {MTP_PREFIX}* tensors"
+    else:
+        lack = "" if asked or target.config.get("mtp_num_hidden_layers") else "its config names no MTP layer"
+    if lack and asked:
+        raise origin.error(("drafter", "kind"), f"is mtp, but {lack}; use copy or draft_model")
+    if lack:
+        return drafter
+    defaults = {"copies": True, "reuse_selection": bool(target.config.get("index_share_for_mtp_iteration"))}
+    unset = {key: value for key, value in defaults.items() if getattr(drafter, key) is None}
+    return drafter.model_copy(update={"kind": "mtp"} | unset)
