@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from recipec.compiler import bundle_writer
-from recipec.compiler.catalog import settle_shapes
 from recipec.compiler.checkpoint_tensors import read_tensors
 from recipec.compiler.fingerprint import fingerprint, tool_versions
 from recipec.compiler.progress import Reporter
@@ -41,21 +40,22 @@ def compile_recipe(
     targets = check_targets(targets)
     written = open_recipe(source)
     tools = tool_versions(targets, written.recipe.verifier)
-    recipe = settle_shapes(
-        written.recipe,
-        written.origin,
+
+    destination = DEFAULT_OUTPUT / written.recipe.name if output is None else user_path(str(output))
+    bundle_writer.clear_leftovers(destination)
+    old = bundle_writer.existing_manifest(destination)
+
+    resolved = resolve(
+        written,
+        targets,
+        reporter,
+        mtp_only=mtp_only,
         draft_tokens=draft_tokens,
         token_capacity=speculative_token_capacity,
         adaptive=adaptive,
     )
-
-    destination = DEFAULT_OUTPUT / recipe.name if output is None else user_path(str(output))
-    bundle_writer.clear_leftovers(destination)
-    old = bundle_writer.existing_manifest(destination)
-
-    resolved = resolve(replace(written, recipe=recipe), targets, reporter, mtp_only=mtp_only)
     stored = {
-        opened.spec.role: read_tensors(opened.checkpoint, opened.model, reporter)
+        opened.spec.role: read_tensors(opened.checkpoint, opened.model, reporter, opened.spec.quantize)
         for opened in resolved.models
         if opened.checkpoint and not opened.spec.random_weights
     }
@@ -68,8 +68,9 @@ def compile_recipe(
     from recipec.compiler.programs import build_programs
     from recipec.compiler.shard_writer import plan_shards, write_shards
 
+    spec = replace(resolved.spec, bands={role: tensors.bands for role, tensors in stored.items()})
     with reporter.bar("Building kernels", transient=targets == (CPU,)) as bar:
-        built = build_programs(resolved.spec, bar.show)
+        built = build_programs(spec, bar.show)
     programs = {entry.file: encode_program(program) for entry, program in built.programs.items()}
     text = resolved.models[0].text
     plans = [
@@ -84,7 +85,7 @@ def compile_recipe(
         manifest = Manifest(
             format=FORMAT,
             format_version=FORMAT_VERSION,
-            name=recipe.name,
+            name=written.recipe.name,
             fingerprint=inputs,
             tools=tools,
             recipe=resolved.recipe.model_dump(mode="json"),

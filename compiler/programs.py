@@ -1,27 +1,25 @@
 """From a spec to every program of its catalog, with their memory and their kernels."""
 
-import math
-import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from recipec import ops
 from recipec.codegen.build import build_kernels
 from recipec.codegen.kernel import KernelSource
 from recipec.codegen.lowering import lower
-from recipec.compiler import fusion, round
+from recipec.compiler import fusion, random_weights, round
 from recipec.compiler.arena import plan_scratch
 from recipec.compiler.drafters.base import Drafter
 from recipec.compiler.drafters.copy import CopyDrafter
 from recipec.compiler.drafters.draft_model import ModelDrafter
-from recipec.compiler.graph import Graph, Storage
+from recipec.compiler.drafters.mtp import MtpDrafter
+from recipec.compiler.formats.bands import Band, Bands, choose_bands
+from recipec.compiler.graph import Graph, Matrix, Storage
 from recipec.compiler.models import open_model
 from recipec.compiler.network import Network
-from recipec.compiler.spec import Spec
+from recipec.compiler.spec import ModelSpec, Spec
 from recipec.compiler.weight_table import Weight
 from recipec.schema.arena_check import arena_faults
-from recipec.schema.buffers import Arena, Buffer, aligned
-from recipec.schema.errors import RecipeError
+from recipec.schema.buffers import Arena, Buffer, DType, aligned
 from recipec.schema.manifest import CudaTarget, Entry
 from recipec.schema.program import Program
 from recipec.schema.targets import CPU
@@ -50,24 +48,23 @@ def trace(spec: Spec) -> tuple[Storage, dict[Entry, Graph]]:
     """Every program as fused ops. State is declared on first use, so a block's size is known only after all."""
     storage = Storage()
     round.declare_requests(storage, spec.vocabulary, spec.context, spec.catalog)
-    networks, random_weights = {}, {}
+    networks = {}
+    noisy: dict[Matrix, Weight] = {}
     for model_spec in filter(None, (spec.target, spec.drafter)):
         model = open_model(model_spec)
         networks[model.role] = Network(model)
-        for name, weight in model.weights.items():
-            buffer = storage.declare(
-                f"{model.role}.{name}", "weight", "weights", weight.dtype or spec.dtype, weight.shape
-            )
-            if model_spec.random_weights and weight.values is None:
-                random_weights[buffer] = weight
-    drafter: Drafter = ModelDrafter(networks["drafter"]) if spec.drafter_kind == "draft_model" else CopyDrafter()
+        bands = spec.bands.get(model.role) or choose_bands(model.weights, None, model_spec.quantize)
+        matrices = _declare_weights(storage, model_spec, bands, spec.dtype)
+        if model_spec.random_weights:
+            noisy |= {matrix: weight for matrix, weight in matrices.items() if weight.values is None}
+    drafter = _drafter(spec, networks)
 
     graphs = {entry: Graph(storage, spec.dtype) for entry in spec.catalog}
     for entry, graph in graphs.items():
         target, upkeep = networks["target"], drafter if entry.speculation else None
         match entry.kind:
             case "fill":
-                _fill(graph, random_weights)
+                random_weights.fill(graph, noisy)
             case "init":
                 round.init(graph)
             case "prefill" | "scored_prefill" | "mixed":
@@ -83,6 +80,12 @@ def trace(spec: Spec) -> tuple[Storage, dict[Entry, Graph]]:
         fusion.drop_unused(graph)
         fusion.fuse(graph)
     return storage, graphs
+
+
+def _drafter(spec: Spec, networks: Mapping[str, Network]) -> Drafter:
+    if spec.mtp:
+        return MtpDrafter(networks["target"], spec.mtp)
+    return ModelDrafter(networks["drafter"]) if spec.drafter_kind == "draft_model" else CopyDrafter()
 
 
 def finish(name: str, graph: Graph, sources: Sources) -> Program:
@@ -104,9 +107,19 @@ def arena_sizes(storage: Storage, programs: Sequence[Program]) -> dict[Arena, in
     return sizes
 
 
-def _fill(graph: Graph, weights: Mapping[Buffer, Weight]) -> None:
-    for buffer, weight in weights.items():
-        if math.prod(buffer.shape) >= 2**31:
-            raise RecipeError(f"{buffer.name} has 2**31 elements or more, which is too many for random weights")
-        seed = zlib.crc32(buffer.name.encode()) >> 1  # an int32
-        graph.emit(ops.layers.fill, out=buffer, seed=seed, mean=weight.random_mean, deviation=weight.random_deviation)
+def _declare_weights(storage: Storage, model: ModelSpec, bands: Bands, dtype: DType) -> dict[Matrix, Weight]:
+    def declare(band: Band) -> Matrix:
+        arena: Arena = "host" if band.weight.lookup and model.host_tables else "weights"
+        buffers = {
+            operand: storage.declare(f"{model.role}.{array.name}", "weight", arena, array.dtype, array.shape)
+            for operand, array in band.arrays(dtype).items()
+        }
+        return Matrix(buffers["weight"], band.layout, buffers.get("scales"), buffers.get("factors"))
+
+    declared: dict[Matrix, Weight] = {}
+    for name, own in bands.items():
+        matrices = {declare(band): band.weight for band in own}
+        if any(band.layout != "plain" for band in own):
+            storage.packed[f"{model.role}.{name}"] = tuple(matrices)
+        declared |= matrices
+    return declared

@@ -1,4 +1,4 @@
-"""Streams weights from checkpoints into safetensors shards, whose bytes depend only on the weights and their dtype."""
+"""Streams weights from checkpoints into safetensors shards, whose bytes depend only on the weights and their form."""
 
 import hashlib
 import json
@@ -8,25 +8,26 @@ import shutil
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import torch
 
-from recipec.compiler.checkpoint import reading
 from recipec.compiler.checkpoint_tensors import CheckpointTensors
+from recipec.compiler.formats import contents, quantizer
+from recipec.compiler.formats.bands import Band, Operand, choose_bands
+from recipec.compiler.formats.sources import Piece
 from recipec.compiler.hashing import digest_of, file_matches, in_parallel
 from recipec.compiler.models import Model
 from recipec.compiler.progress import Reporter
 from recipec.schema.buffers import ITEM_BYTES, DType, aligned
-from recipec.schema.errors import CheckpointError
 from recipec.schema.manifest import FileRecord, Manifest, Shard
-from recipec.schema.shards import STORED_DTYPES, StoredTensor
+from recipec.schema.shards import STORED_DTYPES
 
 SHARD_BYTES = 2**30
-SLICE_BYTES = 2**24  # read at a time by each thread
 
 _LAYOUT_VERSION = 1  # raise it when equal inputs come to give other bytes, or old shards would be kept
-_TORCH_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32, "I32": torch.int32}
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,8 @@ class PlannedTensor:
     name: str
     dtype: DType
     shape: tuple[int, ...]
-    sources: tuple[StoredTensor, ...]
-    values: tuple[float, ...] | None
+    band: Band
+    operand: Operand
     key: str
 
     @property
@@ -54,15 +55,15 @@ class PlannedShard:
 
 
 def plan_shards(model: Model, stored: CheckpointTensors | None, dtype: DType) -> list[PlannedShard]:
-    """`stored` is None for random weights, which are not written. No shard mixes two models."""
+    """`stored` is None for random weights, which are not written. No shard mixes two models or splits a band."""
     groups: list[list[PlannedTensor]] = []
     room = 0
-    for tensor in _planned_tensors(model, stored, dtype):
-        if tensor.size > room:
+    for tensors in _planned_bands(model, stored, dtype):
+        if (size := sum(tensor.size for tensor in tensors)) > room:
             groups.append([])
             room = SHARD_BYTES
-        groups[-1].append(tensor)
-        room -= tensor.size
+        groups[-1] += tensors
+        room -= size
     plans = []
     for number, group in enumerate(groups, 1):
         group.sort(key=lambda tensor: -ITEM_BYTES[tensor.dtype])  # the format allows no gaps, so this aligns them
@@ -91,15 +92,34 @@ def write_shards(
     return {plan.shard.file: record for plan, record in zip(plans, records, strict=True)}
 
 
-def _planned_tensors(model: Model, stored: CheckpointTensors | None, bundle_dtype: DType) -> Iterator[PlannedTensor]:
-    for logical_name, weight in model.weights.items():
-        if weight.values is None and stored is None:
-            continue
-        name, dtype = f"{model.role}.{logical_name}", weight.dtype or bundle_dtype
-        sources = tuple(stored.by_name[part.name] for part in weight.parts) if stored else ()
-        places = [(stored.file_digests[source.path], source.start, source.size) for source in sources if stored]
-        key = digest_of([name, dtype, weight.shape, places, weight.values])
-        yield PlannedTensor(name, dtype, weight.shape, sources, weight.values, key)
+def _planned_bands(
+    model: Model, stored: CheckpointTensors | None, bundle_dtype: DType
+) -> Iterator[list[PlannedTensor]]:
+    if stored is None:
+        computed = {name: weight for name, weight in model.weights.items() if weight.values is not None}
+        stored = CheckpointTensors(choose_bands(computed, None, None), {})
+    for band in (band for bands in stored.bands.values() for band in bands):
+        tensors, inputs = [], _inputs(band, stored.file_digests)
+        for operand, array in band.arrays(bundle_dtype).items():
+            name = f"{model.role}.{array.name}"
+            key = digest_of([name, array.dtype, array.shape, *inputs])
+            tensors.append(PlannedTensor(name, array.dtype, array.shape, band, operand, key))
+        yield tensors
+
+
+def _inputs(band: Band, file_digests: dict[Path, str]) -> list[Any]:
+    """All that a band's bytes depend on, but for its arrays' dtypes and shapes."""
+
+    def place(piece: Piece) -> list[Any]:
+        source, rows = piece.source, piece.rows
+        # A file's digest covers its header, and so the names, dtypes and shapes that tell a tensor's format.
+        places = [[file_digests[tensor.path], tensor.start, tensor.size] for tensor in source.tensors]
+        return places[0] if len(places) == 1 and len(rows) == source.rows else [places, rows.start, rows.stop]
+
+    inputs = [[place(piece) for piece in band.pieces], None if band.pieces else band.weight.values]
+    if band.layout != "plain":
+        return [digest_of(inputs), band.layout, quantizer.VERSION if band.pieces[0].source.layout == "plain" else None]
+    return [*inputs, band.weight.plus] if band.weight.plus else inputs
 
 
 def _reuse(old_path: Path, path: Path, record: FileRecord) -> bool:
@@ -118,15 +138,24 @@ def _reuse(old_path: Path, path: Path, record: FileRecord) -> bool:
 
 
 def _write(plan: PlannedShard, path: Path, on_bytes: Callable[[int], None]) -> FileRecord:
+    """A band's arrays are made together, so a shard with packed weights is written out of order and read back."""
     header = _header(plan.tensors)
-    digest = hashlib.sha256(header)
-    with path.open("xb") as file:
+    starts = accumulate((tensor.size for tensor in plan.tensors), initial=len(header))
+    cursors = {(tensor.band.name, tensor.operand): start for tensor, start in zip(plan.tensors, starts, strict=False)}
+    digest, hashed = hashlib.sha256(header), len(header)
+    with path.open("x+b") as file:
         file.write(header)
-        for tensor in plan.tensors:
-            for piece in _slices(tensor):
-                file.write(piece)
-                digest.update(piece)
-                on_bytes(len(piece))
+        for tensor in (tensor for tensor in plan.tensors if tensor.operand == "weight"):
+            for operand, values in contents.slices(tensor.band, tensor.dtype):
+                data, place = _bytes_of(values), (tensor.band.name, operand)
+                if file.seek(cursors[place]) == hashed:
+                    digest.update(data)
+                    hashed += len(data)
+                cursors[place] += file.write(data)
+                on_bytes(len(data))
+        file.seek(hashed)
+        while chunk := file.read(contents.SLICE_BYTES):
+            digest.update(chunk)
     return FileRecord(len(header) + plan.size, digest.hexdigest())
 
 
@@ -141,21 +170,6 @@ def _header(tensors: Sequence[PlannedTensor]) -> bytes:
     return struct.pack("<Q", length) + text.ljust(length)
 
 
-def _slices(tensor: PlannedTensor) -> Iterator[memoryview]:
-    """Each slice is valid until the next is asked for."""
-    dtype = _TORCH_DTYPES[STORED_DTYPES[tensor.dtype]]
-    if tensor.values is not None:
-        yield _bytes_of(torch.tensor(tensor.values, dtype=dtype))
-    for source in tensor.sources:
-        buffer = torch.empty(min(SLICE_BYTES, source.size), dtype=torch.uint8)
-        with reading(str(source.path)), source.path.open("rb") as file:
-            file.seek(source.start)
-            for done in range(0, source.size, SLICE_BYTES):
-                raw = buffer[: source.size - done]
-                if file.readinto(_bytes_of(raw)) != len(raw):
-                    raise CheckpointError(f"{source.path} changed while it was being read; compile again")
-                yield _bytes_of(raw.view(_TORCH_DTYPES[source.dtype]).to(dtype))
-
-
-def _bytes_of(vector: torch.Tensor) -> memoryview:
-    return vector.view(torch.uint8).numpy().data
+def _bytes_of(values: torch.Tensor) -> memoryview:
+    flat = values.contiguous().as_strided([values.numel()], [1])  # a slice of one item keeps its step otherwise
+    return flat.view(torch.uint8).numpy().data

@@ -1,8 +1,9 @@
 """What to build, once a recipe has been held against its checkpoints and every default is settled."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from recipec.compiler.formats.bands import Bands, Quantize
 from recipec.schema.buffers import DType
 from recipec.schema.manifest import Entry
 
@@ -13,6 +14,17 @@ class ModelSpec:
     config: dict[str, Any]  # config.json, with the recipe's values laid over it
     origin: str  # names the config in error messages
     random_weights: bool
+    quantize: Quantize | None = None
+    host_tables: bool = False  # its lookup tables stay in host memory
+    mtp: bool = False  # its MTP layer is compiled too
+    full_checkpoints: bool = False  # the reference for the compact recurrent commit
+
+
+@dataclass(frozen=True)
+class MtpSpec:
+    steps: int  # of the layer in one round, at most; copies may fill the rest of a wider one
+    copies: bool
+    reuse_selection: bool
 
 
 @dataclass(frozen=True)
@@ -26,3 +38,5 @@ class Spec:
     catalog: tuple[Entry, ...]
     targets: tuple[str, ...]
     verifier: str = "generated"  # or "flashinfer"
+    bands: dict[str, Bands] = field(default_factory=dict)  # by role, once a checkpoint's headers have been read
+    mtp: MtpSpec | None = None

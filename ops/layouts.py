@@ -11,9 +11,8 @@ Each `g` neighbouring rows share an entry; g follows from the shapes. That lets 
 import torch
 from torch import Tensor
 
-from recipec.schema.buffers import Layout
+from recipec.schema.buffers import SCALE_COLUMNS
 
-SCALE_COLUMNS: dict[Layout, int] = {"nvfp4": 16, "mxfp8": 32, "fp8": 128}  # that share a scale
 E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
 _E2M1 = torch.tensor([*E2M1_MAGNITUDES, *(-magnitude for magnitude in E2M1_MAGNITUDES)])

@@ -11,6 +11,7 @@ ITEM_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "int32": 4, "int64"
 
 # How a matrix is held. `ops.layouts` says what each means.
 Layout = Literal["plain", "nvfp4", "mxfp8", "fp8"]
+SCALE_COLUMNS: dict[Layout, int] = {"nvfp4": 16, "mxfp8": 32, "fp8": 128}  # that share a scale
 
 Kind = Literal["weight", "state", "input", "output", "scratch"]
 

@@ -20,6 +20,10 @@ def edit_tensors(folder, changes):
     save_file({name: t.clone() for name, t in tensors.items() if t is not None}, folder / "model.safetensors")
 
 
+def sources_of(folder):
+    return [piece.source for bands in tensors_of(folder).bands.values() for band in bands for piece in band.pieces]
+
+
 def recipe_for(llama, model=None, **fields):
     return write_recipe(llama.parent / "r.yaml", model={"checkpoint": llama.name} | (model or {}), **fields)
 
@@ -33,7 +37,7 @@ def test_only_indexed_shards_are_read(llama):
     (llama / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
     for stray in ("consolidated.safetensors", "adapter_model.safetensors", "model-00001-of-00009.safetensors"):
         (llama / stray).write_text("never opened")
-    assert {name: tensor.path.name for name, tensor in tensors_of(llama).by_name.items()} == homes
+    assert {source.name: source.data.path.name for source in sources_of(llama)} == homes
 
     (llama / "a.safetensors").unlink()
     with pytest.raises(CheckpointError, match=r"a\.safetensors is missing"):
@@ -49,7 +53,7 @@ def test_a_tied_pair_is_read_once_and_rotary_buffers_never(llama, embedding_stor
     edit_tensors(llama, {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(8)})
     if not embedding_stored:
         edit_tensors(llama, {"model.embed_tokens.weight": None})
-    names = tensors_of(llama).by_name
+    names = [source.name for source in sources_of(llama)]
     assert "model.embed_tokens.weight" in names
     assert not any("lm_head" in name or "inv_freq" in name for name in names)
 

@@ -3,6 +3,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from recipec.compiler import shard_writer
+from recipec.compiler.formats import contents
 from recipec.schema.buffers import ALIGNMENT
 from recipec.schema.codec import record_of_file
 from recipec.schema.shards import read_header
@@ -13,7 +14,7 @@ from tests.compiler.front_end import QUIET, resolved, tensors_of
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_shards_hold_the_stacked_weights(llama, tmp_path, monkeypatch, source_dtype, dtype):
     monkeypatch.setattr(shard_writer, "SHARD_BYTES", 40_000)
-    monkeypatch.setattr(shard_writer, "SLICE_BYTES", 1000)
+    monkeypatch.setattr(contents, "SLICE_BYTES", 1000)
     source = {name: tensor.to(source_dtype).clone() for name, tensor in load_file(llama / "model.safetensors").items()}
     save_file(source, llama / "model.safetensors")
     model = resolved(llama).models[0].model

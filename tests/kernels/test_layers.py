@@ -115,7 +115,7 @@ def test_attention(backend, heads, kv_heads, size, width, lanes):
 def test_fill_has_the_asked_moments(backend):
     case = Case(backend)
     out = case.graph.result("out", (100, 201), case.dtype)
-    case.graph.emit(ops.layers.fill, out=out, seed=2**31 - 5, mean=1.0, deviation=0.5)
+    case.graph.emit(ops.fill.fill, out=out, seed=2**31 - 5, mean=1.0, deviation=0.5)
     values = case.check()(out).float()
     assert float(values.mean()) == pytest.approx(1, abs=0.02)
     assert float(values.std()) == pytest.approx(0.5, abs=0.01)

@@ -1,0 +1,128 @@
+"""Chooses each weight's layout in the bundle, and so the arrays that hold it."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Literal, NamedTuple
+
+from recipec.compiler.formats.sources import BLOCK, Piece, Pieces, Source, stretches
+from recipec.compiler.weight_table import Weight, WeightTable
+from recipec.schema.buffers import SCALE_COLUMNS, DType, Layout
+from recipec.schema.errors import CheckpointError
+from recipec.schema.shards import StoredTensor
+
+Quantize = Literal["fp8", "nvfp4"]
+Operand = Literal["weight", "scales", "factors"]
+
+
+class Array(NamedTuple):
+    name: str  # without the model's role
+    dtype: DType
+    shape: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Band:
+    """Neighbouring rows of a weight that have one layout. Most weights are one band."""
+
+    name: str
+    weight: Weight
+    layout: Layout
+    shape: tuple[int, ...]  # when it is not packed
+    pieces: tuple[Piece, ...] = ()  # none: its values are computed or random
+    scale_rows: int | None = None  # that share a row of scales; None: it has no scales
+    factor_rows: int | None = None
+
+    @property
+    def tensors(self) -> set[StoredTensor]:
+        """Those of the checkpoint that it is made from."""
+        return {tensor for piece in self.pieces for tensor in piece.source.tensors}
+
+    def arrays(self, bundle_dtype: DType) -> dict[Operand, Array]:
+        if self.layout == "plain":
+            return {"weight": Array(self.name, self.weight.dtype or bundle_dtype, self.shape)}
+        rows, columns = self.shape
+        codes = (rows, columns // 2 if self.layout == "nvfp4" else columns)
+        arrays: dict[Operand, Array] = {"weight": Array(self.name, "uint8", codes)}
+        if self.scale_rows:
+            shape = (rows // self.scale_rows, -(-columns // SCALE_COLUMNS[self.layout]))
+            arrays["scales"] = Array(f"{self.name}.scales", "float32" if self.layout == "fp8" else "uint8", shape)
+        if self.factor_rows:
+            arrays["factors"] = Array(f"{self.name}.factors", "float32", (rows // self.factor_rows,))
+        return arrays
+
+
+Bands = dict[str, tuple[Band, ...]]  # by logical name
+
+
+def choose_bands(weights: WeightTable, pieces: Pieces | None, quantize: Quantize | None, label: str = "") -> Bands:
+    """Without `pieces`, the layouts are those of a checkpoint that has nothing packed."""
+    has_bulk = any(weight.packing == "bulk" for weight in weights.values())
+    bands = {}
+    for name, weight in weights.items():
+        own = pieces[name] if pieces else ()
+        if weight.packing != "never" and any(piece.source.layout != "plain" for piece in own):
+            bands[name] = _as_stored(name, weight, own, label)
+        else:
+            bands[name] = (_from_values(name, weight, own, _asked_layout(weight, quantize, has_bulk)),)
+    return bands
+
+
+def _asked_layout(weight: Weight, quantize: Quantize | None, has_bulk: bool) -> Layout:
+    if not quantize or weight.packing not in ("projection", "bulk"):
+        return "plain"
+    layout: Layout = "nvfp4" if quantize == "nvfp4" and (weight.packing == "bulk" or not has_bulk) else "mxfp8"
+    return "plain" if weight.shape[-1] % SCALE_COLUMNS[layout] else layout
+
+
+def _from_values(name: str, weight: Weight, pieces: tuple[Piece, ...], layout: Layout) -> Band:
+    if layout == "plain":
+        return Band(name, weight, layout, weight.shape, pieces)
+    factor_rows = math.gcd(weight.shape[0], *(len(rows) for part in weight.parts for rows in stretches(part)))
+    return Band(name, weight, layout, weight.shape, pieces, 1, factor_rows if layout == "nvfp4" else None)
+
+
+def _as_stored(name: str, weight: Weight, pieces: Sequence[Piece], label: str) -> tuple[Band, ...]:
+    runs = [tuple(run) for _, run in groupby(pieces, lambda piece: _kind(piece.source))]
+    if len(runs) > 1 and (weight.packing == "bulk" or weight.lookup):
+        first, other = runs[0][0].source, runs[1][0].source
+        raise CheckpointError(
+            f"{label}: tensor {other.name} is {_kind(other)}, but {first.name} is {_kind(first)}; "
+            f"{'the shards of a table' if weight.lookup else 'the experts of a layer'} must have one format"
+        )
+    return tuple(_band(f"{name}.band{index}" if index else name, weight, run) for index, run in enumerate(runs))
+
+
+def _kind(source: Source) -> str:
+    """Sources of one kind fit in one band."""
+    if source.layout == "fp8":
+        return "block FP8" if source.scales else "FP8"
+    return "not quantized" if source.layout == "plain" else source.layout.upper()
+
+
+def _band(name: str, weight: Weight, pieces: tuple[Piece, ...]) -> Band:
+    first, rows = pieces[0].source, sum(len(piece.rows) for piece in pieces)
+    scale_rows = factor_rows = None
+    if first.scales:
+        scale_rows = _common_rows(pieces, map(_block_rows, pieces)) if first.layout == "fp8" else 1
+    if first.factors:
+        shared = first.factor_rows == first.rows and all(piece.source.factors == first.factors for piece in pieces)
+        factor_rows = rows if shared else _common_rows(pieces, (piece.source.factor_rows for piece in pieces))
+    return Band(name, weight, first.layout, (rows, first.columns), pieces, scale_rows, factor_rows)
+
+
+def _block_rows(piece: Piece) -> int:
+    """The blocks of a fused tensor start anew with each matrix."""
+    source = piece.source
+    return math.gcd(BLOCK, source.rows // source.matrices) if source.matrices > 1 else BLOCK
+
+
+def _common_rows(pieces: Sequence[Piece], sharing: Iterable[int]) -> int:
+    """The most rows that can share an entry in the bundle, if so many of each piece's source share one there."""
+    common = 0
+    for piece, rows in zip(pieces, sharing, strict=True):
+        start, stop = piece.rows.start, piece.rows.stop
+        within_one = start // rows == (stop - 1) // rows
+        common = math.gcd(common, stop - start) if within_one else math.gcd(common, rows, start, stop)
+    return common
