@@ -50,11 +50,12 @@ def _faults(settings: dict[str, Any], where: str) -> Iterator[str]:
     for key, meaning in _FOREIGN.items():
         if settings.get(key):
             yield f"{where}.{key} is set, and {meaning} is not implemented; {_ADVICE}"
-    size = _GROUP_SIZES.get(settings.get("quant_algo") or "") or (16 if settings.get("num_bits") == 4 else None)
+    size = _GROUP_SIZES.get(str(settings.get("quant_algo")), 16 if settings.get("num_bits") == 4 else None)
     if size and settings.get("group_size") not in (None, size):
         yield f"{where}.group_size is {shown(settings['group_size'])}, which is not implemented; recipec reads {size}"
 
-    yield from _faults(nested, f"{where}.quantization") if (nested := _mapping(settings.get("quantization"))) else ()
+    if nested := _mapping(settings.get("quantization")):
+        yield from _faults(nested, f"{where}.quantization")
     for name, layer in _mapping(settings.get("quantized_layers")).items():
         yield from _faults(_mapping(layer), f"{where}.quantized_layers.{name}")
     for name, group in _mapping(settings.get("config_groups")).items():

@@ -22,7 +22,10 @@ SOURCE_ITEM_BYTES = {
 _FLOATS = ("BF16", "F16", "F32")
 _INTEGERS = ("I64", "I32")
 # Calibration for activations and caches, which are never quantized here.
-_IGNORED = {"input_scale", "input_global_scale", "activation_scale", "q_scale", "k_scale", "v_scale", "kv_scale"}
+_IGNORED = {
+    *(f"{what}_scale" for what in ("input", "input_global", "activation", "output", "q", "k", "v", "kv")),
+    *("k_bias", "v_bias"),  # the zero points of ModelOpt's affine cache
+}
 
 
 @dataclass(frozen=True, slots=True)
