@@ -24,11 +24,13 @@ class KernelSource:
     stages: int
     contract: bool  # whether a multiply and an add may become one instruction, which rounds differently
     language: Literal["triton", "cuda"] = "triton"
+    registers: int | None = None  # of a thread, at most
 
     @functools.cached_property
     def name(self) -> str:
         """Equal kernels get equal names, which is how they are deduplicated."""
-        identity = json.dumps([self.text, self.signature, self.warps, self.stages, self.contract])
+        limit = [self.registers] if self.registers else []
+        identity = json.dumps([self.text, self.signature, self.warps, self.stages, self.contract, *limit])
         return f"{self.symbol}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
 
 

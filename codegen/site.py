@@ -64,6 +64,7 @@ class Site:
         warps: int = 4,
         stages: int = 1,
         contract: bool = True,
+        registers: int | None = None,
         early: Sequence[str] = (),
         scalars: Mapping[str, int] | None = None,
         **constants: Constant,
@@ -82,6 +83,7 @@ class Site:
             dependent_launch=has_dependent_launch(self.target),
             **constants,
         )
+        kernel = replace(kernel, registers=registers) if registers else kernel
         self._call(kernel, grid, [*(buffer.name for buffer in self.buffers.values()), *scalars.values()], early)
 
     def launch_cuda(

@@ -33,7 +33,12 @@ def _compile(job: dict[str, Any], path: Path) -> dict[str, Any]:
     made = triton.compile(
         triton.compiler.ASTSource(load_kernel(job["text"], job["symbol"], path), signature, {}, aligned),
         target=GPUTarget("cuda", job["capability"], 32),
-        options={"num_warps": job["warps"], "num_stages": job["stages"], "enable_fp_fusion": job["contract"]},
+        options={
+            "num_warps": job["warps"],
+            "num_stages": job["stages"],
+            "enable_fp_fusion": job["contract"],
+            "maxnreg": job["registers"],
+        },
     )
     if made.metadata.global_scratch_size or made.metadata.profile_scratch_size:
         raise NotImplementedError("the kernel needs Triton's own scratch memory, for which the loader passes null")
