@@ -1,19 +1,48 @@
-"""Rotary attention over paged keys and values. A layer's `cache` is [page, 2, key head, PAGE_TOKENS, head size]."""
+"""Rotary attention over paged keys and values. A layer's `cache` is [page, 2, key head, PAGE_TOKENS, head size].
+
+With a `shift`, a row is stored at its POSITION but stands at POSITION - shift. The first `shift` entries of the cache
+are then never read, and a row that stands below 0 attends to nothing and gives zeros.
+"""
 
 import torch
+from torch import Tensor
 
 from recipec.ops.layers import normalized
 from recipec.ops.registry import In, MaybeIn, Out, op
+from recipec.ops.rings import live_lanes
 from recipec.schema.buffers import PAGE_TOKENS, pages_for
 from recipec.schema.records import Row
 
 
+def angles_at(positions: Tensor, frequencies: Tensor) -> Tensor:
+    angles = positions[:, None].float() * frequencies
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def rotated(heads: Tensor, angles: Tensor) -> Tensor:
+    """Turns as many leading dimensions of [row, head, dimension] as a row has cosines and sines."""
+    cos, sin = angles[:, None].chunk(2, dim=-1)
+    low, high = heads[..., : angles.shape[1]].chunk(2, dim=-1)
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, heads[..., angles.shape[1] :]], dim=-1)
+
+
+def attended(queries: Tensor, entries: Tensor, visible: Tensor) -> Tensor:
+    """`entries` is [2, key head, entry, head size], and `visible` is [row, entry]. A row that sees none gives zeros."""
+    keys, values = entries[:, None].float()
+    heads = queries.float().view(1, len(queries), -1, entries.shape[-1]).transpose(1, 2)
+    mixed = torch.nn.functional.scaled_dot_product_attention(heads, keys, values, visible, enable_gqa=True)
+    return torch.where(visible.any(1, keepdim=True), mixed[0].transpose(0, 1).flatten(1), 0)
+
+
+def store_gated(out: Tensor, own: slice, mixed: Tensor, gates: Tensor | None, first_gate: int) -> None:
+    out[own] = mixed if gates is None else mixed * gates[own, first_gate : first_gate + out.shape[1]].float().sigmoid()
+
+
 @op
-def rope_angles(frequencies: In, rows: In, count: In, out: Out) -> None:
+def rope_angles(frequencies: In, rows: In, count: In, out: Out, *, shift: int = 0) -> None:
     """Each row's cosines, then its sines. Every layer shares them."""
     live = int(count)
-    angles = rows[:live, Row.POSITION, None].float() * frequencies
-    out[:live] = torch.cat([angles.cos(), angles.sin()], dim=1)
+    out[:live] = angles_at(rows[:live, Row.POSITION] - shift, frequencies)
 
 
 @op
@@ -30,17 +59,15 @@ def rope_store(
     *,
     eps: float = 0.0,
 ) -> None:
-    """Splits a row into query, key and value heads, norms and rotates the first two, and caches the last two."""
+    """A row starts with query, key and value heads. Norms and rotates the first two, and caches the last two."""
     live = int(count)
     _, _, kv_heads, _, size = cache.shape
     heads = queries.shape[1] // size
-    split = qkv[:live].float().view(live, heads + 2 * kv_heads, size)
+    split = qkv[:live, : (heads + 2 * kv_heads) * size].float().unflatten(1, (-1, size))
     turning, values = split[:, :-kv_heads], split[:, -kv_heads:]
     if q_norm is not None and k_norm is not None:
         turning = normalized(turning, torch.cat([q_norm.expand(heads, size), k_norm.expand(kv_heads, size)]), eps)
-    cos, sin = angles[:live, None].chunk(2, dim=-1)
-    low, high = turning.chunk(2, dim=-1)
-    turned = torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    turned = rotated(turning, angles[:live])
     queries[:live] = turned[:, :heads].flatten(1)
     position = rows[:live, Row.POSITION]
     page = page_table[rows[:live, Row.SLOT], position // PAGE_TOKENS]
@@ -56,24 +83,23 @@ def attention(
     lanes: In,
     count: In,
     out: Out,
+    gates: MaybeIn = None,
     *,
     first_lane: int,
     batch: int,
     width: int,
     prompt: bool,
+    first_gate: int = 0,
+    shift: int = 0,
 ) -> None:
     """Each row of `batch` lanes attends to its request's positions up to its own. A lane has at most `width` rows.
 
-    `prompt` says that they are prefill chunks, which changes the kernels and not the result.
+    `prompt` says that they are prefill chunks, which changes the kernels and not the result. The result is multiplied
+    by the sigmoid of the columns of `gates` from `first_gate` on.
     """
-    size = cache.shape[-1]
-    for slot, first, length, position in lanes[first_lane : first_lane + batch].tolist():
-        if not length:
-            continue
-        end = position + length
+    for slot, own, position in live_lanes(lanes, first_lane, batch):
+        end = position + own.stop - own.start
         pages = page_table[slot, : pages_for(end)].tolist()
-        keys, values = torch.cat([cache[page] for page in pages], dim=2)[:, None, :, :end].float()
-        visible = torch.arange(end) <= torch.arange(position, end)[:, None]
-        heads = queries[first : first + length].float().view(1, length, -1, size).transpose(1, 2)
-        mixed = torch.nn.functional.scaled_dot_product_attention(heads, keys, values, visible, enable_gqa=True)
-        out[first : first + length] = mixed[0].transpose(0, 1).flatten(1)
+        entries = torch.cat([cache[page] for page in pages], dim=2)[:, :, shift:end]
+        visible = torch.arange(shift, end) <= torch.arange(position, end)[:, None]
+        store_gated(out, own, attended(queries[own], entries, visible), gates, first_gate)

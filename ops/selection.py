@@ -1,1 +1,182 @@
-"""Sparse attention."""
+"""Sparse attention: a row scores the closed groups of tokens before it, and attends to the best and to the open one.
+
+A row that stands at position i has (i + 1) // group closed groups. `shift` is as in `ops.attention`. A layer's
+compressed `keys` are [page, PAGE_TOKENS / group, size]. Each lies in the page of its group's last entry, so a full page
+does not depend on what follows it. A row of `chosen` lists as many groups as the budget allows, in ascending order.
+"""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from recipec.ops.attention import angles_at, attended, rotated, store_gated
+from recipec.ops.layers import normalized
+from recipec.ops.registry import In, InOut, MaybeIn, Out, op
+from recipec.ops.rings import live_lanes, remember, with_history
+from recipec.schema.buffers import PAGE_TOKENS
+from recipec.schema.records import Lane
+
+_ROWS_AT_ONCE = 256  # bounds the memory of a mask
+
+
+@op
+def compress_keys(
+    projected: In,
+    angles: In,
+    frequencies: In,
+    q_norm: In,
+    k_norm: In,
+    lanes: In,
+    page_table: In,
+    ring: InOut,
+    queries: Out,
+    keys: Out,
+    *,
+    layer: int,
+    eps: float,
+    shift: int,
+    first_lane: int,
+    batch: int,
+    width: int,
+) -> None:
+    """A row ends with query heads and a raw key. Norms and rotates the queries, and remembers the key.
+
+    A row that closes a group stores the mean of its raw keys, normed, and rotated to the group's first position.
+    """
+    _, per_page, size = keys.shape
+    group = PAGE_TOKENS // per_page
+    for slot, own, position in live_lanes(lanes, first_lane, batch):
+        heads = projected[own, -size - queries.shape[1] : -size].float().unflatten(1, (-1, size))
+        queries[own] = rotated(normalized(heads, q_norm, eps), angles[own]).flatten(1)
+        raw = projected[own, -size:]
+        window = with_history(ring[slot, layer], raw, position)
+        remember(ring[slot, layer], raw, position)
+        end = position + len(raw) - shift
+        closing = torch.arange(max(position - shift, 0) // group, max(end, 0) // group)
+        members = closing[:, None] * group + torch.arange(group)
+        means = window[members - (end - len(window))].float().mean(1, keepdim=True)
+        turned = rotated(normalized(means, k_norm, eps), angles_at(closing * group, frequencies))
+        keys[_key_places(page_table[slot], closing, group, shift)] = turned[:, 0].to(keys.dtype)
+
+
+@op
+def score_groups(
+    queries: In,
+    keys: In,
+    lanes: In,
+    page_table: In,
+    scores: Out,
+    *,
+    budget: int,
+    shift: int,
+    first_lane: int,
+    batch: int,
+    skipped: int,
+    width: int,
+) -> None:
+    """The sum over heads of relu(query . key) / sqrt(size), for the closed groups of rows that have too many.
+
+    It works on `width` rows of each lane, after the first `skipped`. `scores` is [batch, width, groups].
+    """
+    _, per_page, size = keys.shape
+    group = PAGE_TOKENS // per_page
+    for index, slot, own, closed in _slabs(lanes[first_lane : first_lane + batch], skipped, width, group, shift):
+        if closed[-1] <= budget:
+            continue
+        groups = torch.arange(int(closed[-1]))
+        compressed = keys[_key_places(page_table[slot], groups, group, shift)].float()
+        total = torch.zeros(len(closed), len(groups))
+        for head in queries[own].float().split(size, dim=1):
+            total += (head @ compressed.T).relu_()
+        written = scores[index, : len(closed), : len(groups)]
+        written.copy_(torch.where((groups < closed[:, None]) & (closed[:, None] > budget), total * size**-0.5, written))
+
+
+@op
+def choose_groups(
+    scores: In, lanes: In, chosen: Out, *, group: int, shift: int, first_lane: int, batch: int, skipped: int
+) -> None:
+    """The closed groups with the highest `scores`, which are laid out as `score_groups` leaves them.
+
+    Ties go to the lower group, and NaN counts as the lowest score. A row whose closed groups fit gets 0, 1, 2...
+    """
+    budget, width = chosen.shape[1], scores.shape[1]
+    for index, _, own, closed in _slabs(lanes[first_lane : first_lane + batch], skipped, width, group, shift):
+        if closed[-1] <= budget:
+            chosen[own] = torch.arange(budget)
+            continue
+        groups = torch.arange(int(closed[-1]))
+        values = scores[index, : len(closed), : len(groups)]
+        scored = (groups < closed[:, None]) & (closed[:, None] > budget) & ~values.isnan()
+        values = torch.where(scored, values, -torch.inf)
+        cut = values.topk(budget, sorted=False).values.amin(1, keepdim=True)
+        above, tied = values > cut, values == cut
+        kept = above | tied & (tied.cumsum(1) <= budget - above.sum(1, keepdim=True))
+        chosen[own] = kept.nonzero()[:, 1].view(-1, budget)
+
+
+@op
+def sparse_attention(
+    queries: In,
+    cache: In,
+    page_table: In,
+    chosen: In,
+    rows: In,
+    lanes: In,
+    count: In,
+    out: Out,
+    gates: MaybeIn = None,
+    chosen_lanes: MaybeIn = None,
+    *,
+    group: int,
+    first_lane: int,
+    batch: int,
+    width: int,
+    prompt: bool,
+    first_gate: int = 0,
+    shift: int = 0,
+) -> None:
+    """As `ops.attention.attention`, but a row sees only its chosen groups and what follows its last closed group.
+
+    With `chosen_lanes`, `chosen` belongs to earlier rows that were packed that way. A row then takes its choice and its
+    closed groups from the last of those in its lane. If there is none, it sees everything.
+    """
+    for skipped in range(0, width, _ROWS_AT_ONCE):
+        some = lanes[first_lane : first_lane + batch]
+        for index, slot, own, ends in _slabs(some, skipped, _ROWS_AT_ONCE, 1, shift):
+            choices, closed = chosen[own], ends // group
+            if chosen_lanes is not None:
+                earlier = chosen_lanes[first_lane + index].tolist()
+                length = earlier[Lane.ROWS]
+                choices = chosen[earlier[Lane.FIRST_ROW] + length - 1].expand(len(ends), -1)
+                closed = torch.full_like(
+                    ends, max(earlier[Lane.POSITION] + length - shift, 0) // group if length else 0
+                )
+            visible = _visible(choices, closed, ends, group)
+            seen = visible.any(0).nonzero()[:, 0]
+            stored = seen + shift
+            entries = cache[page_table[slot, stored // PAGE_TOKENS], :, :, stored % PAGE_TOKENS].permute(1, 2, 0, 3)
+            store_gated(out, own, attended(queries[own], entries, visible[:, seen]), gates, first_gate)
+
+
+def _slabs(lanes: Tensor, skipped: int, width: int, group: int, shift: int) -> Iterator[tuple[int, int, slice, Tensor]]:
+    """For each lane with rows after the first `skipped`: its index, its slot, `width` of them, their closed groups."""
+    for index, (slot, first, length, position) in enumerate(lanes.tolist()):
+        if (end := min(length, skipped + width)) > skipped:
+            closed = (torch.arange(skipped, end) + position + 1 - shift).clamp(min=0) // group
+            yield index, slot, slice(first + skipped, first + end), closed
+
+
+def _key_places(pages: Tensor, groups: Tensor, group: int, shift: int) -> tuple[Tensor, Tensor]:
+    last = (groups + 1) * group - 1 + shift
+    return pages[last // PAGE_TOKENS], last % PAGE_TOKENS // group
+
+
+def _visible(choices: Tensor, closed: Tensor, ends: Tensor, group: int) -> Tensor:
+    """[row, position]. A row's `end` is one past the position at which it stands."""
+    positions, groups = torch.arange(int(ends[-1])), int(ends[-1]) // group + 1
+    kept = torch.arange(groups) >= closed[:, None]
+    listed = torch.arange(choices.shape[1]) < closed[:, None]
+    kept.scatter_(1, torch.where(listed, choices, groups - 1).long(), True)
+    return kept[:, positions // group] & (positions < ends[:, None])

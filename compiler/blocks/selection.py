@@ -1,0 +1,101 @@
+"""Chooses the groups of tokens that each row of a sparse layer attends to. `ops.selection` has the arithmetic."""
+
+from dataclasses import dataclass, replace
+
+from recipec import ops
+from recipec.compiler.blocks.base import Blocks
+from recipec.compiler.blocks.rings import lane_groups, ring
+from recipec.compiler.models.shapes import SelectorShape
+from recipec.schema import records
+from recipec.schema.buffers import ITEM_BYTES, PAGE_TOKENS, Buffer
+from recipec.schema.errors import CheckpointError
+
+_SCORE_BYTES = 128 * 2**20  # a long chunk is scored a slab of rows at a time, so that its scores take no more
+_SLAB_STEP = 64  # rows
+
+
+@dataclass(frozen=True)
+class Selection:
+    chosen: Buffer  # [rows, budget]
+    lanes: Buffer  # how those rows are packed
+    group: int
+    shift: int
+    from_earlier_rows: bool = False
+
+    def reused(self) -> "Selection":
+        """For later draft steps: they keep the groups of their lane's last row here, and see all that follows."""
+        return replace(self, from_earlier_rows=True)
+
+
+class Selector:
+    """Made once for a forward pass, and called for each of its `layers` sparse layers in order."""
+
+    def __init__(
+        self, net: Blocks, shape: SelectorShape, layers: int, frequencies: str, eps: float, shift: int = 0
+    ) -> None:
+        self._frequencies = net.weight(frequencies)
+        if PAGE_TOKENS % shape.group:
+            raise CheckpointError(f"the selector's groups have {shape.group} tokens, which must divide {PAGE_TOKENS}")
+        if (rotary := 2 * self._frequencies.shape[0]) > shape.head_size:
+            raise CheckpointError(f"the selector's heads have {shape.head_size} dimensions, but RoPE turns {rotary}")
+        self._shape, self._eps, self._shift = shape, eps, shift
+        self._raw_keys = ring(net.graph, f"{net.scope}.raw_keys", layers, shape.group - 1, shape.head_size)
+        self._called = 0
+
+    def __call__(self, layer: Blocks, projected: Buffer, angles: Buffer) -> Selection:
+        """A row of `projected` ends with the selector's queries and key."""
+        graph, shape = layer.graph, self._shape
+        raw_keys = self._raw_keys.layer(self._called)
+        self._called += 1
+        operands = {
+            "queries": layer.scratch("selector_queries", shape.heads * shape.head_size),
+            "keys": graph.paged_state(f"{layer.scope}.compressed_keys", (PAGE_TOKENS // shape.group, shape.head_size)),
+            "lanes": layer.rows.lanes,
+            "page_table": graph[records.PAGE_TABLE],
+        }
+        for _, where in lane_groups(layer.rows):
+            graph.emit(
+                ops.selection.compress_keys,
+                projected=projected,
+                angles=angles,
+                frequencies=self._frequencies,
+                q_norm=layer.weight("selector_q_norm"),
+                k_norm=layer.weight("selector_k_norm"),
+                ring=raw_keys.state,
+                layer=raw_keys.index,
+                eps=self._eps,
+                shift=self._shift,
+                **operands,
+                **where,
+            )
+        return Selection(self._choose(layer, operands), layer.rows.lanes, shape.group, self._shift)
+
+    def _choose(self, layer: Blocks, operands: dict[str, Buffer]) -> Buffer:
+        graph, shape = layer.graph, self._shape
+        groups = operands["page_table"].shape[0] * PAGE_TOKENS // shape.group
+        slab = _SLAB_STEP * max(1, _SCORE_BYTES // (_SLAB_STEP * groups * ITEM_BYTES["float32"]))
+        chosen = layer.scratch("chosen", shape.budget, "int32")
+        for lanes, where in lane_groups(layer.rows):
+            for skipped in range(0, lanes.width, slab):
+                width = min(slab, lanes.width - skipped)
+                scores = graph.scratch(f"{layer.scope}.scores", (lanes.batch, width, groups), "float32")
+                part = {"first_lane": where["first_lane"], "batch": lanes.batch, "skipped": skipped}
+                graph.emit(
+                    ops.selection.score_groups,
+                    scores=scores,
+                    budget=shape.budget,
+                    shift=self._shift,
+                    width=width,
+                    **operands,
+                    **part,
+                )
+                graph.emit(
+                    ops.selection.choose_groups,
+                    scores=scores,
+                    lanes=layer.rows.lanes,
+                    chosen=chosen,
+                    group=shape.group,
+                    shift=self._shift,
+                    **part,
+                )
+        return chosen
