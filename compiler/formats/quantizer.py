@@ -13,6 +13,7 @@ _SMALLEST_SCALE, _LARGEST_SCALE = 0x01, 0x7E  # E4M3 bytes
 _TOP_SCALE = 256.0  # of the block with the largest value, which leaves room for the steps below
 # Bytes from the scale that maps a block's largest value to 6. The last ones map it to about 4, where codes lie closer.
 _SCALE_STEPS = (0, -1, 1, 4, 5)
+_E2M1_SIGN = 8
 _FLOAT32_EXPONENT = 0x7F800000
 
 
@@ -32,30 +33,33 @@ def nvfp4_factor(largest: float) -> Tensor:
 
 def nvfp4(values: Tensor, factor: Tensor) -> Packed:
     """Each block gets the scale, of a few, that leaves it the least squared error."""
-    sizes = values.view(-1, SCALE_COLUMNS["nvfp4"]).T.contiguous().abs_().div_(factor)  # [column, block]
+    signed = values.view(-1, SCALE_COLUMNS["nvfp4"]).T.contiguous()  # [column, block], so that every step is wide
+    sizes, work = signed.abs().div_(factor), torch.empty(2, *signed.shape)
     fitted = (sizes.amax(0) / _E2M1_MAX).to(torch.float8_e4m3fn).view(torch.uint8).short()
     tried = (fitted + torch.tensor(_SCALE_STEPS)[:, None]).clamp(_SMALLEST_SCALE, _LARGEST_SCALE).to(torch.uint8)
-    errors = torch.stack([_squared_error(sizes, scale) for scale in _e4m3(tried)])
+    errors = torch.stack([_squared_error(sizes, scale, work) for scale in _e4m3(tried)])
     scales = tried.gather(0, errors.min(0, keepdim=True).indices)[0]
 
-    nearest = _nearest_e2m1(sizes.div_(_e4m3(scales)))
-    codes = torch.minimum(torch.minimum(2 * nearest, nearest + 2), nearest / 2 + 4).to(torch.uint8)
-    codes = codes.T.reshape(values.shape) | values.signbit().view(torch.uint8) << 3
-    return Packed(codes[:, 0::2] | codes[:, 1::2] << 4, scales.view(len(values), -1), factor.expand(len(values)))
+    nearest = _nearest_e2m1(sizes, _e4m3(scales), work)
+    codes = nearest.clamp(max=2).add_(nearest.clamp(max=4), alpha=1 / 2).add_(nearest, alpha=1 / 2)  # 0 to 7
+    codes.sub_(signed.sign_().clamp_(max=0), alpha=_E2M1_SIGN)
+    pairs = codes[0::2].add(codes[1::2], alpha=16).to(torch.uint8).T
+    return Packed(pairs.reshape(len(values), -1), scales.view(len(values), -1), factor.expand(len(values)))
 
 
 def _e4m3(scales: Tensor) -> Tensor:
     return scales.view(torch.float8_e4m3fn).float()
 
 
-def _squared_error(sizes: Tensor, scale: Tensor) -> Tensor:
-    error = _nearest_e2m1(sizes / scale).mul_(scale).sub_(sizes).square_()
-    while len(error) > 1:  # `sum` adds in an order that depends on the processor
-        error = torch.add(*error.chunk(2))
-    return error[0]
+def _squared_error(sizes: Tensor, scale: Tensor, work: Tensor) -> Tensor:
+    error = _nearest_e2m1(sizes, scale, work).mul_(scale).sub_(sizes).square_()
+    while half := len(error) // 2:  # `sum` adds in an order that depends on the processor
+        error = error[:half].add_(error[half:])
+    return error[0].clone()
 
 
-def _nearest_e2m1(sizes: Tensor) -> Tensor:
-    """In place. A sum with 2**22 times a value's power of two keeps one bit of its fraction, and ties go to even."""
-    powers = (sizes.clamp_(max=_E2M1_MAX).view(torch.int32) & _FLOAT32_EXPONENT).view(torch.float32).clamp_(min=1)
-    return sizes.add_(powers, alpha=2**22).sub_(powers, alpha=2**22)
+def _nearest_e2m1(sizes: Tensor, scale: Tensor, work: Tensor) -> Tensor:
+    """A sum with 2**22 times a value's power of two keeps one bit of its fraction, and ties go to even."""
+    scaled, powers = torch.div(sizes, scale, out=work[0]).clamp_(max=_E2M1_MAX), work[1]
+    torch.clamp(scaled, min=1, out=powers).view(torch.int32).bitwise_and_(_FLOAT32_EXPONENT)
+    return scaled.add_(powers, alpha=2**22).sub_(powers, alpha=2**22)

@@ -43,8 +43,11 @@ def decoder_tensors(config: DecoderConfig, stored: dict[str, StoredTensor]) -> d
         for name, tensor in stored.items()
         if not name.endswith(_ROTARY_BUFFERS) and not name.startswith(unused)
     }
-    if config.tied and (head := tensors.pop(f"{_HEAD}weight", None)):
-        tensors.setdefault(f"{config.prefix}embed_tokens.weight", head)  # some savers keep only the head of a tied pair
+    if config.tied:
+        embedding = f"{config.prefix}embed_tokens."
+        head = {name: tensors.pop(name) for name in list(tensors) if name.startswith(_HEAD) and name != f"{_HEAD}bias"}
+        if not any(name.startswith(embedding) for name in tensors):  # some savers keep only the head of a tied pair
+            tensors |= {name.replace(_HEAD, embedding): tensor for name, tensor in head.items()}
     return tensors
 
 

@@ -1,0 +1,90 @@
+"""`model.quantize` and `model.lookup_tables`, from a checkpoint and with random weights."""
+
+import pytest
+import torch
+
+from recipec.compiler.formats import contents
+from recipec.compiler.formats.bands import choose_bands
+from recipec.compiler.programs import trace
+from recipec.compiler.weight_table import Part
+from recipec.schema.errors import CheckpointError, RecipeError
+from tests.checkpoints import write_recipe
+from tests.compiler.front_end import resolved
+from tests.compiler.packing import Written, noise, stacked
+from tests.quantized import E2M1, e4m3, encoded, mxfp8_values, nvfp4_values
+from tests.qwen import TEXT_CONFIGS
+
+GATE, UP = Part("gate.weight", (24, 96)), Part("up.weight", (40, 96))
+
+
+@pytest.mark.parametrize(
+    ("quantize", "layout", "grid"), [("fp8", "mxfp8", [e4m3(byte) for byte in range(0x7F)]), ("nvfp4", "nvfp4", E2M1)]
+)
+def test_each_value_gets_its_nearest_code(tmp_path, monkeypatch, quantize, layout, grid):
+    small = torch.randn(UP.shape, generator=torch.Generator().manual_seed(0)) * 1e-6
+    tensors = {GATE.name: noise(*GATE.shape).bfloat16(), UP.name: small}
+    tensors[GATE.name][3, :32] = 0
+    whole = Written(tmp_path, stacked(GATE, UP), tensors, quantize)
+    monkeypatch.setattr(contents, "SLICE_BYTES", 30_000)
+    (arrays,) = Written(tmp_path, stacked(GATE, UP), tensors, quantize).arrays
+    assert whole.layouts == [layout]
+    assert all(torch.equal(array, whole.arrays[0][name]) for name, array in arrays.items())
+
+    def decoded(codes):
+        if layout == "mxfp8":
+            return mxfp8_values(codes, arrays["scales"])
+        factors = arrays["factors"].tolist()
+        return nvfp4_values(codes, arrays["scales"], lambda row: factors[row // 8])
+
+    values = torch.cat([tensor.float() for tensor in tensors.values()])
+    units = decoded(torch.full_like(arrays["weight"], 0x38 if layout == "mxfp8" else 0x22))  # codes for 1
+    least = (values.abs()[..., None] - units[..., None] * torch.tensor(grid)).abs().amin(2)
+    errors = decoded(arrays["weight"]) - values
+    assert (errors.abs() <= least + 1e-6 * values.abs()).all()
+    by_largest = (encoded(small, layout)[1] - small).norm()  # each block's largest value sets its scale
+    assert errors[24:].norm() <= by_largest * (0.9 if layout == "nvfp4" else 1)
+
+
+@pytest.mark.parametrize("quantize", ["fp8", "nvfp4"])
+def test_zeros_are_packed_and_infinities_refused(tmp_path, quantize):
+    values = torch.zeros(GATE.shape)
+    assert torch.equal(Written(tmp_path, stacked(GATE), {GATE.name: values}, quantize).values, values)
+    values[5, 5] = torch.nan
+    with pytest.raises(CheckpointError, match=r"gate\.weight holds a value that is infinite or not a number"):
+        Written(tmp_path, stacked(GATE), {GATE.name: values}, quantize)
+
+
+@pytest.mark.parametrize(
+    ("quantize", "columns", "expected"),
+    [
+        ("fp8", 32, {"never": "plain", "as_stored": "plain", "projection": "mxfp8", "bulk": "mxfp8"}),
+        ("nvfp4", 32, {"as_stored": "plain", "projection": "mxfp8", "bulk": "nvfp4"}),
+        ("nvfp4", 48, {"projection": "plain", "bulk": "nvfp4"}),
+        ("nvfp4", 48, {"projection": "nvfp4"}),
+        ("nvfp4", 40, {"projection": "plain"}),
+    ],
+)
+def test_what_is_packed_and_how(quantize, columns, expected):
+    table = {packing: stacked(Part("x", (8, columns)), packing=packing) for packing in expected}
+    assert {name: band.layout for name, (band,) in choose_bands(table, None, quantize).items()} == expected
+
+
+@pytest.mark.parametrize("place", ["gpu", "host"])
+def test_a_lookup_table_can_stay_on_the_host(tmp_path, place):
+    config = TEXT_CONFIGS["qwen4_exp"] | {"model_type": "qwen4_exp_text"}
+    model = {"weights": "random", "config": config, "quantize": "nvfp4", "lookup_tables": place}
+    capacities = {"concurrency": 1, "prefill": [64]}
+    recipe = write_recipe(tmp_path / "r.yaml", model=model, drafter="none", capacities=capacities)
+    storage, _ = trace(resolved(recipe).spec)
+    table = {f"target.layers.1.ngrams.table{suffix}" for suffix in ("", ".scales", ".factors")}
+    assert table <= storage.buffers.keys()
+    on_host = {name for name, buffer in storage.buffers.items() if buffer.arena == "host"}
+    assert on_host == (table if place == "host" else set())
+
+
+def test_a_draft_model_is_quantized_by_its_own_key(llama):
+    recipe = write_recipe(llama.parent / "r.yaml", model=llama, drafter={"checkpoint": llama, "quantize": "FP8"})
+    spec = resolved(recipe).spec
+    assert (spec.target.quantize, spec.drafter.quantize) == (None, "fp8")
+    with pytest.raises(RecipeError, match=r'model\.quantize is "int4"; use fp8 or nvfp4'):
+        resolved(write_recipe(recipe, model={"checkpoint": llama, "quantize": "int4"}))
