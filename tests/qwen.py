@@ -58,7 +58,7 @@ TEXT_CONFIGS = {
         "output_gate_type": "sigmoid",
         "hc_count": 4,
         "hc_lowrank": 16,
-        # Selection drops tokens from position 35 on. With 16 heads no two groups tie, which transformers breaks at will.
+        # Selection drops tokens from position 35 on. 16 heads leave no ties, which transformers breaks at will.
         "indexer_budget": 32,
         "indexer_compress_ratio": 4,
         "indexer_head_dim": 32,
@@ -94,8 +94,8 @@ def tiny_qwen(folder, family, *, seed=0, tokenizer=False, mtp=True, fused=None, 
     published = {"architectures": [_ARCHITECTURES[family]], "model_type": family}
     published |= {"text_config": text | {"model_type": f"{family}_text"}} if nested else text
     published["tie_word_embeddings"] = text["tie_word_embeddings"]
-    target = AutoModelForCausalLM.from_config(_text_config(published))
-    modules = {"": target} | ({"mtp.": _mtp_of(target)} if mtp and family != "qwen3_moe" else {})
+    target = AutoModelForCausalLM.from_config(text_config(published))
+    modules = {"": target} | ({"mtp.": mtp_module(target)} if mtp and family != "qwen3_moe" else {})
     generator = torch.Generator().manual_seed(seed)
     tensors = {"model.visual.pos_embed.weight": torch.zeros(4, 4, dtype=torch.bfloat16)} if nested else {}
     for prefix, module in modules.items():
@@ -115,7 +115,7 @@ def tiny_qwen(folder, family, *, seed=0, tokenizer=False, mtp=True, fused=None, 
     return folder
 
 
-def _text_config(published):
+def text_config(published):
     values = copy.deepcopy(published.get("text_config", published))
     return AutoConfig.for_model(values.pop("model_type"), **values)
 
@@ -192,7 +192,7 @@ class _StreamMtp(_Mtp):
             return _run(self.body, inputs_embeds=embedding)
 
 
-def _mtp_of(target):
+def mtp_module(target):
     return (_StreamMtp if hasattr(target.config, "hc_count") else _PlainMtp)(target)
 
 
@@ -208,7 +208,7 @@ class Oracle:
     """A checkpoint in float32. Every call starts from nothing, so it has no state to get wrong."""
 
     def __init__(self, folder, **overrides):
-        config = _text_config(json.loads((folder / "config.json").read_text()))
+        config = text_config(json.loads((folder / "config.json").read_text()))
         config.update(overrides)
         self.target, info = AutoModelForCausalLM.from_pretrained(
             folder, config=config, dtype=torch.float32, output_loading_info=True
@@ -216,7 +216,7 @@ class Oracle:
         assert not info["missing_keys"], info
         stored = {name[4:]: t for name, t in load_file(folder / "model.safetensors").items() if name[:4] == "mtp."}
         if stored:
-            self.mtp = _mtp_of(self.target).float().eval()
+            self.mtp = mtp_module(self.target).float().eval()
             self.mtp.load_state_dict(_with_fused_experts(stored))
 
     @torch.inference_mode()

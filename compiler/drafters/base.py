@@ -32,7 +32,7 @@ class Drafter(Protocol):
         """
 
     def absorb(self, graph: Graph, spans: Spans, verified: Verified | None) -> None:
-        """Brings its state in line with what has just been committed. After a restored prompt, the target has not run."""
+        """Brings its state in line with what has just been committed. After a restored prompt nothing is verified."""
 
 
 def draft_from_history(graph: Graph, spans: Spans, match: Buffer | None = None) -> None:

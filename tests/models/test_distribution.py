@@ -17,6 +17,7 @@ from recipec.schema.records import Row
 from tests.checkpoints import tiny_checkpoint
 from tests.engines import DEVICES, Forbidding, build, generate, started
 from tests.models.reference import reference_model
+from tests.qwen import tiny_qwen
 
 VOCABULARY, TOKENS = 5, 4  # prefill samples one token, and a round of two drafts can give the rest
 PROMPT = [a for pair in itertools.product(range(4), repeat=2) for a in pair]  # so that most endings have a match
@@ -46,7 +47,7 @@ def law(target):
 
 
 @torch.inference_mode()
-def joint_law(target, forbidden_pair=None):
+def joint_law(target, forbidden_pair=None, prompt=PROMPT):
     model = reference_model(target)
     filters = generation.LogitsProcessorList(
         [
@@ -58,7 +59,7 @@ def joint_law(target, forbidden_pair=None):
     )
     joint = {(): 1.0}
     for _ in range(TOKENS):
-        ids = torch.tensor([[*PROMPT, *text] for text in joint])
+        ids = torch.tensor([[*prompt, *text] for text in joint])
         logits = generation.RepetitionPenaltyLogitsProcessor(POLICY.repetition_penalty)(ids, model(ids).logits[:, -1])
         counts = torch.tensor([[text.count(token) for token in range(VOCABULARY)] for text in joint])
         logits -= counts * POLICY.frequency_penalty + (counts > 0) * POLICY.presence_penalty  # as OpenAI defines them
@@ -113,6 +114,27 @@ def chi_square(answers, law):
 @pytest.mark.parametrize("drafter", ["copy", "draft_model"])
 def test_output_has_the_targets_law(tmp_path, device, target, law, drafter, rule):
     assert p_value(tmp_path, device, target, law, drafter, rule) > 1e-3
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_the_law_holds_when_a_copy_extends_an_mtp_draft(tmp_path, device):
+    """Whether the second draft is verified depends on the first, which is allowed."""
+    layers = {"num_hidden_layers": 1, "layer_types": ["full_attention"], "tie_word_embeddings": False}
+    target = tiny_qwen(tmp_path / "target", "qwen3_5", seed=1, **SHAPE | layers)
+    prompt = [int(digit) for digit in "4244144200420144113300033"]  # the model's own, so it often repeats itself
+    bundle = build(
+        tmp_path,
+        device,
+        model={"checkpoint": target, "dtype": "float32"},
+        drafter={"kind": "mtp", "steps": 1},
+        widths=[1, 3],
+        capacities={"context": 64, "concurrency": 16},
+    )
+    with started(bundle) as engine:
+        answers = generate(engine, [(prompt, POLICY)] * SAMPLES[device])
+    rounds = Counter((event.draft_sources, event.accepted) for answer in answers for event in answer.events)
+    assert min(rounds[("mtp", "copy"), accepted] for accepted in range(3)) > 10
+    assert chi_square(answers, joint_law(target, prompt=prompt)) > 1e-3
 
 
 def forget_the_residual(monkeypatch):

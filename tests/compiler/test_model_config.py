@@ -11,6 +11,7 @@ from recipec.compiler.spec import ModelSpec
 from recipec.schema.errors import CheckpointError
 from tests.checkpoints import FAMILIES, TINY_CONFIG
 from tests.compiler.front_end import resolved
+from tests.qwen import TEXT_CONFIGS
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 8192}
 LONG = {"head_dim": 128, "max_position_embeddings": 131072}
@@ -34,6 +35,53 @@ def test_weights_and_defaults_are_those_of_transformers(family, config):
     assert model.config.max_positions == expected.config.max_position_embeddings
     assert model.config.norm_eps == expected.config.rms_norm_eps
     assert model.config.sliding_window == getattr(expected.config, "sliding_window", None)
+
+
+SELECTOR = {name: value for name, value in TEXT_CONFIGS["qwen4_exp"].items() if name.startswith("indexer")}
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("qwen3_moe", {}),
+        ("qwen3_next", {}),
+        ("qwen3_5_text", {}),
+        ("qwen3_5_moe_text", {}),
+        ("qwen4_exp_text", SELECTOR | {"indexer_head_dim": 256, "ple_layer_ids": [2], "eos_token_id": 5}),
+    ],
+)
+def test_the_defaults_of_the_later_qwen_families_are_those_of_transformers(family, config):
+    model, expected = opened(family, **config), reference(family, "meta", **config)
+    parts = [part for weight in model.weights.values() for part in ([weight.fused] if weight.fused else weight.parts)]
+    assert {part.name: part.shape for part in parts} == {name: t.shape for name, t in expected.state_dict().items()}
+    assert len(model.config.rope_frequencies) == len(expected.model.rotary_emb.inv_freq)
+    assert model.config.max_positions == expected.config.max_position_embeddings
+    if experts := model.config.experts:
+        assert experts.chosen == expected.config.num_experts_per_tok
+        assert experts.renormalized == getattr(expected.config, "norm_topk_prob", True)
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"layer_types": ["linear_attention"] * 4}, "none of the 4 layers has attention"),
+        ({"num_hidden_layers": 5}, "layer_types has 4 entries"),
+        ({"layer_types": ["sliding_attention"] * 4}, "sliding_attention"),
+        ({"linear_num_value_heads": 5}, "must divide linear_num_value_heads"),
+        ({"num_experts_per_tok": 9}, "only 8 experts"),
+        ({"output_gate_type": "relu"}, 'output_gate_type is "relu"'),
+        ({"indexer_kv_heads": 2}, "indexer_kv_heads is 2"),
+        ({"indexer_compress_ratio": 3}, "must divide indexer_budget"),
+        ({"indexer_head_dim": 8}, "less than the 16 that RoPE turns"),
+        ({"rope_parameters": {"partial_rotary_factor": 0.11}}, "makes 7 of a head's 64 dimensions turn"),
+        ({"ple_layer_ids": [0]}, "count from 1 to 4"),
+        ({"ple_embed_dim": 66}, "4 n-gram heads do not divide"),
+        ({"eos_token_id": []}, "eos_token_id is missing"),
+    ],
+)
+def test_a_hybrid_that_cannot_be_built_is_refused(config, message):
+    with pytest.raises(CheckpointError, match=message):
+        opened("qwen4_exp", **TEXT_CONFIGS["qwen4_exp"] | config)
 
 
 @pytest.mark.parametrize(

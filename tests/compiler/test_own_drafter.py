@@ -1,0 +1,77 @@
+"""Which drafter a recipe gets from a checkpoint that may have an MTP layer."""
+
+import pytest
+
+from recipec.schema.errors import CheckpointError, RecipeError
+from tests.checkpoints import write_recipe
+from tests.compiler.front_end import resolved, tensors_of
+from tests.qwen import TEXT_CONFIGS, tiny_qwen
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    tiny_qwen(folder / "whole", "qwen3_5")
+    tiny_qwen(folder / "tuned", "qwen3_5", mtp=False)
+    tiny_qwen(folder / "moe", "qwen3_moe")
+    return folder
+
+
+def random_model(family, **config):
+    return {"weights": "random", "config": TEXT_CONFIGS[family] | {"model_type": family} | config}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "kind"),
+    [
+        ({"model": "whole"}, "mtp"),
+        ({"model": "whole", "drafter": {"fixed_width": 3}}, "mtp"),
+        ({"model": "whole", "drafter": "copy"}, "copy"),
+        ({"model": "tuned"}, "copy"),
+        ({"model": random_model("qwen3_5")}, "mtp"),
+        ({"model": random_model("qwen3_next")}, "copy"),
+        ({"model": random_model("qwen3_next"), "drafter": "MTP"}, "mtp"),
+    ],
+)
+def test_the_default_is_the_checkpoints_own_drafter(folder, recipe, kind):
+    settled = resolved(write_recipe(folder / "r.yaml", **recipe))
+    assert settled.serving.drafter == settled.recipe.drafter.kind == kind
+    assert max(settled.recipe.widths) == (6 if kind == "mtp" else 8)
+    assert any(name.startswith("mtp.") for name in settled.models[0].model.weights) == (kind == "mtp")
+
+
+def test_the_layer_is_passed_over_when_another_drafter_is_asked_for(folder):
+    assert "embedding" in tensors_of(write_recipe(folder / "r.yaml", model="whole", drafter="none")).bands
+
+
+def test_selection_is_reused_if_the_config_says_so_and_the_recipe_does_not_object(folder):
+    model = random_model("qwen4_exp", index_share_for_mtp_iteration=True)
+    for drafter, reuses in (({}, True), ({"reuse_selection": False}, False)):
+        assert (
+            resolved(write_recipe(folder / "r.yaml", model=model, drafter=drafter)).spec.mtp.reuse_selection == reuses
+        )
+
+
+@pytest.mark.parametrize("config", [{"num_hidden_layers": 3}, {"text_config": {"num_hidden_layers": 3}}])
+def test_an_override_reaches_a_nested_config(folder, config):
+    model = {"checkpoint": "whole", "weights": "random", "config": config}
+    assert len(resolved(write_recipe(folder / "r.yaml", model=model)).models[0].model.config.layers) == 3
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ({"model": "tuned", "drafter": "mtp"}, r"tuned has no mtp\.\* tensors"),
+        ({"model": "moe", "drafter": "mtp"}, "this family has no MTP layer"),
+        ({"model": "whole", "drafter": {"checkpoint": "tuned"}}, "cannot take back a rejected draft"),
+        ({"model": "whole", "drafter": {"kind": "mtp", "checkpoint": "whole"}}, "no model of its own"),
+        ({"model": "whole", "drafter": {"kind": "copy", "steps": 2}}, "steps is set, but kind is copy"),
+        ({"model": "whole", "drafter": {"steps": 2, "copies": False}}, "copies, which are off"),
+        ({"model": "whole", "drafter": {"copies": "often"}}, "use true or false"),
+        ({"model": "whole", "recurrent_commit": "compcat"}, "did you mean compact"),
+        ({"model": random_model("qwen3_5", mtp_num_hidden_layers=2)}, "mtp_num_hidden_layers is 2"),
+    ],
+)
+def test_a_drafter_that_cannot_work_is_refused(folder, recipe, message):
+    with pytest.raises((RecipeError, CheckpointError), match=message):
+        resolved(write_recipe(folder / "r.yaml", **recipe))

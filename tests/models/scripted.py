@@ -1,0 +1,52 @@
+"""Dictates a request's drafts, and so its accepted counts, and shows what a learned drafter made of each step."""
+
+import itertools
+
+import numpy as np
+
+from recipec.runtime.history import Continuation, History
+from recipec.schema.records import MAX_WIDTH
+
+
+class Script(History):
+    """Shared history that knows the whole text, and spoils the draft after each round's accepted count."""
+
+    def __init__(self, text, counts, vocabulary):
+        super().__init__()
+        self._text, self._counts, self._vocabulary = text, itertools.cycle(counts), vocabulary
+
+    def find(self, text):
+        drafts, accepted = list(self._text[len(text) :][: MAX_WIDTH - 1]), next(self._counts)
+        if accepted < len(drafts):
+            drafts[accepted] = (drafts[accepted] + 1) % self._vocabulary
+        return Continuation(8, drafts) if drafts else None
+
+
+def dictate(engine, text, counts):
+    """For one request at a time, whose prompt and output will be `text`."""
+    engine.device.depth = 1  # so that the host knows the newest tokens
+    engine._history = Script(text, counts, engine.started.vocabulary)
+
+
+def watch_drafts(engine, bundle):
+    """A list that grows by [draft, vocabulary] with each round of one request: logits, under a neutral policy."""
+    device, launch, rounds = engine.device, engine.device.launch, []
+    device.depth = 1
+    scores = {
+        entry.name: next(buffer for buffer in bundle.program(entry).buffers if buffer.name.startswith("drafter.scores"))
+        for entry in bundle.manifest.catalog
+        if entry.drafts and entry.batch == 1
+    }
+
+    def look(buffer):
+        values = device.memory("scratch", buffer.offset, buffer.size).view(np.float32).reshape(buffer.shape)
+        rounds.append(values[:, : engine.started.vocabulary])
+
+    def watched(program, frame):
+        if program in scores:
+            device.launch_in_phases(program, lambda: look(scores[program]))
+        else:
+            launch(program, frame)
+
+    device.launch = watched
+    return rounds
