@@ -18,6 +18,8 @@ from recipec.runtime.pages import PagePool
 from recipec.runtime.prefix_cache import PrefixCache
 from recipec.runtime.scheduler import Scheduler, Task, Work
 from recipec.runtime.slots import Slots
+from recipec.runtime.snapshot_cache import SnapshotCache
+from recipec.schema.buffers import PAGE_TOKENS
 from recipec.schema.errors import DeviceError, RequestError
 from recipec.schema.records import Completion, Finish
 
@@ -39,7 +41,8 @@ class Engine:
         )
         concurrency = self.started.concurrency
         self._pool = PagePool(plan.blocks["pages"])
-        cache = PrefixCache(self._pool, range(concurrency, plan.blocks["carried"])) if options.prefix_cache else None
+        cache_class = SnapshotCache if manifest.serving.recurrent else PrefixCache
+        cache = cache_class(self._pool, range(concurrency, plan.blocks["carried"])) if options.prefix_cache else None
         slots = Slots(device, manifest, self.started)
         self._scheduler = Scheduler(catalog, self._controller, slots, concurrency, self._pool, cache)
         self._history = History() if options.history_drafts else None
@@ -124,6 +127,7 @@ class Engine:
             key=philox_key(*entropy),
             provisional=submit.provisional,
             constraint=self._grammar_builder.submit(submit.constraint) if submit.constraint else None,
+            marks=submit.marks,
         )
         self._scheduler.waiting.append(job)
 
@@ -203,7 +207,9 @@ class Engine:
         """Brings a job up to date with its completion."""
         job, sampling, tokens, drafts = task.job, task.job.sampling, tokens_of(done), drafts_of(done)
         assert (done[Completion.SLOT], done[Completion.GENERATION]) == (task.slot, job.generation), "a stale record"
-        job.inputs_in_flight -= task.inputs
+        job.inputs_in_flight = 0 if done[Completion.FINISH] else job.inputs_in_flight - task.inputs
+        if task.spare and (boundary := done[Completion.CONSUMED] // PAGE_TOKENS * PAGE_TOKENS) > job.consumed:
+            job.spare_length = boundary
         job.consumed, job.settled = done[Completion.CONSUMED], done[Completion.DRAFTED]
         first_row = done[Completion.FIRST_ROW]
         if task.in_prompt and sampling.prompt_logprobs is not None:
@@ -216,7 +222,8 @@ class Engine:
         logprobs = []
         if sampling.logprobs is not None:
             logprobs = frame.logprobs(first_row, len(tokens), min(sampling.logprobs, self.started.vocabulary))
-        from_history = done[Completion.FROM_HISTORY]
+        from_history, copied = done[Completion.FROM_HISTORY], done[Completion.COPIED]
+        learned = len(drafts) - from_history - copied
         return Emitted(
             request=job.id,
             tokens=tokens,
@@ -225,7 +232,7 @@ class Engine:
             accepted=done[Completion.ACCEPTED],
             seconds=seconds,
             finish_reason=_FINISH_REASONS[done[Completion.FINISH]],
-            draft_sources=("history",) * from_history + (self._drafter,) * (len(drafts) - from_history),
+            draft_sources=("history",) * from_history + (self._drafter,) * learned + ("copy",) * copied,
             logprobs=tuple(logprobs),
             prompt_logprobs=tuple(job.prompt_logprobs) if task.in_prompt else (),
             cached_tokens=job.cached if task.in_prompt else 0,

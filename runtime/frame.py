@@ -23,6 +23,7 @@ class Frame:
             views[records.MASKS],
             views[records.COMPLETIONS],
         )
+        self._completions[:] = 0  # the kernels of an older bundle leave the newer columns alone
         self._logprob_tokens, self._logprob_values = views[records.LOGPROB_TOKENS], views[records.LOGPROB_VALUES]
 
     def order(self, work: Work, history: History | None) -> None:
@@ -33,7 +34,7 @@ class Frame:
             orders[0, column] = block
         for task in work.tasks:
             order, job = orders[task.lane], task.job
-            order[: Order.INPUTS + 1] = task.slot, job.generation, task.inputs
+            order[: Order.SPARE + 1] = task.slot, job.generation, task.inputs, task.spare
             if history and work.entry.is_round and (found := history.find(job.text)):
                 order[Order.HISTORY_COUNT : Order.HISTORY_MATCH + 1] = len(found.tokens), len(job.text), found.match
                 order[Order.HISTORY : Order.HISTORY + len(found.tokens)] = found.tokens

@@ -22,18 +22,22 @@ class Job:
     key: tuple[int, int]
     provisional: bool = False
     constraint: Future[Constraint] | None = None
+    marks: tuple[int, ...] = ()
+    cuts: list[int] = field(default_factory=list)  # the marks at which its prefill stops for a snapshot
 
     # Where it lives. It has no slot while it waits, and after it has finished.
     slot: int = -1
     generation: int = 0
     pages: list[int] = field(default_factory=list)
     swapped: dict[Arena, list[NDArray[np.uint8]]] | None = None  # its blocks, while it is preempted
+    spare: int | None = None  # a block of carried state, from its first round to its end; 0: there was none to have
     finished: bool = False
 
     # What completions have shown.
     cached: int = 0  # prompt tokens that the prefix cache had
     consumed: int = 0
     settled: int = 0  # tokens whose entries are final in every paged state, the drafter's included
+    spare_length: int = 0  # tokens whose state is in the spare; 0: none yet
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
 
     # What has been launched.
@@ -45,6 +49,11 @@ class Job:
     def last_position(self) -> int:
         """Where its budget ends. That token is emitted but never consumed."""
         return self.prompt + self.max_tokens - 1
+
+    @property
+    def furthest(self) -> int:
+        """The most tokens that it can have consumed once everything in flight has run."""
+        return min(self.consumed + self.inputs_in_flight, self.last_position)
 
 
 def philox_key(*entropy: object) -> tuple[int, int]:

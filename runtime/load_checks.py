@@ -44,7 +44,7 @@ def manifest_faults(manifest: Manifest) -> Iterator[str]:
     yield from alignment_faults(manifest.buffers)
     stored = [name for shard in manifest.shards for name in shard.tensors]
     yield from repeats("stored weight", stored)
-    weights = {buffer.name for buffer in manifest.buffers if buffer.arena == "weights"}
+    weights = {buffer.name for buffer in manifest.buffers if buffer.arena in ("weights", "host")}
     yield from (f"a shard stores {name}, which is not a weight" for name in stored if name not in weights)
 
 

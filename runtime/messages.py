@@ -55,6 +55,8 @@ class Submit:
     # The sender may cut the output short, at a stop string. None of it is shared with other requests until the sender
     # says how much it kept, so it must end the request with a Cancel even if the engine has finished it.
     provisional: bool = False
+    # Token counts at which later prompts are likely to part from this one. A recurrent model takes snapshots there.
+    marks: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -85,7 +87,7 @@ class Emitted:
     accepted: int  # how many of `tokens` were drafts
     seconds: float  # that the device spent on the program
     finish_reason: FinishReason | None
-    draft_sources: tuple[str, ...] = ()  # one to a draft: "history", or the drafter's kind
+    draft_sources: tuple[str, ...] = ()  # one to a draft: "history", "copy", or the drafter's kind
     logprobs: tuple[Logprobs, ...] = ()  # one to a token, if they were asked for
     prompt_logprobs: tuple[Logprobs, ...] = ()  # on the first event: one to each prompt token after the first
     cached_tokens: int = 0  # on the first event: prompt tokens that came from the prefix cache

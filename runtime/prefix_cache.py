@@ -26,16 +26,23 @@ class _Node:
 @dataclass(frozen=True)
 class Snapshot:
     block: int
-    page: int  # -1 if the prompt ends with a full page
+    page: int  # -1 if it ends with a full page
+    length: int  # tokens
 
 
 @dataclass(frozen=True)
 class Hit:
     pages: list[int]  # full ones, to share
-    snapshot: Snapshot | None = None  # of the whole prompt
+    snapshot: Snapshot | None = None  # it ends in the page after them
+
+    @property
+    def tokens(self) -> int:
+        return self.snapshot.length if self.snapshot else len(self.pages) * PAGE_TOKENS
 
 
 class PrefixCache:
+    """For a model whose pages are all of its state. A recurrent one has a `SnapshotCache`."""
+
     def __init__(self, pool: PagePool, snapshot_blocks: range) -> None:
         self._pool = pool
         self._free_blocks = list(snapshot_blocks)
@@ -55,7 +62,7 @@ class PrefixCache:
         self._touch(path[-1])
         pages, last = [node.page for node in path[1:]], path[-1]
         if last.block is not None:
-            return Hit(pages[:-1], Snapshot(last.block, last.page))
+            return Hit(pages[:-1], Snapshot(last.block, last.page, len(prompt)))
         return Hit(pages[: (len(prompt) - 1) // PAGE_TOKENS])
 
     def publish(self, tokens: Sequence[int], pages: Sequence[int]) -> None:

@@ -9,6 +9,7 @@ from recipec.runtime.job import Job
 from recipec.runtime.pages import PagePool
 from recipec.runtime.prefix_cache import Hit, PrefixCache
 from recipec.runtime.slots import Slots
+from recipec.runtime.snapshot_cache import SnapshotCache
 from recipec.schema.buffers import PAGE_TOKENS, pages_for
 from recipec.schema.manifest import Entry
 from recipec.schema.records import Order
@@ -25,6 +26,7 @@ class Task:
     lane: int = 0
     inputs: int = 0  # at most
     in_prompt: bool = False
+    spare: int = 0
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Scheduler:
         slots: Slots,
         concurrency: int,
         pool: PagePool,
-        cache: PrefixCache | None,
+        cache: PrefixCache | SnapshotCache | None,
     ) -> None:
         self._catalog, self._controller, self._slots, self._pool, self._cache = catalog, controller, slots, pool, cache
         self._free_slots = list(reversed(range(concurrency)))
@@ -94,9 +96,17 @@ class Scheduler:
             self.waiting.remove(job)
 
     def release(self, job: Job, publish: int) -> None:
-        """Gives up the job's pages. The cache may keep those that hold only its first `publish` tokens."""
-        if self._cache and job.pages:
-            self._cache.publish(job.text[: min(publish, job.settled)], job.pages)
+        """Gives up the job's pages and its spare. The cache may keep what holds only its first `publish` tokens."""
+        shared = min(publish, job.settled) if job.pages else 0
+        if isinstance(self._cache, PrefixCache):
+            self._cache.publish(job.text[:shared], job.pages)
+        elif self._cache and job.spare:
+            is_certain = job.furthest < job.spare_length + PAGE_TOKENS  # or a round in flight may write it again
+            keeps = is_certain and job.spare_length <= shared
+            self._cache.return_spare(job, job.spare, job.spare_length if keeps else 0)
+        self._release_pages(job)
+
+    def _release_pages(self, job: Job) -> None:
         self._pool.release(reversed(job.pages))
         job.pages = []
 
@@ -112,6 +122,11 @@ class Scheduler:
         # Unless it is alone, every request must be able to grow by a page, or this one would be preempted at once.
         if not self._has_room(fresh + revived + (len(self.running) + 1 if self.running else 0)):
             return None
+        if not job.swapped:
+            job.cached = hit.tokens
+            job.consumed = job.prefilled = min(job.cached, job.prompt - 1)
+            if isinstance(self._cache, SnapshotCache):
+                self._cache.admit(job)
         self._pool.use(hit.pages)
         job.pages = hit.pages + self._take(fresh)
         self._generation = (self._generation + 1) % _GENERATIONS
@@ -121,31 +136,32 @@ class Scheduler:
         if job.swapped:
             self._slots.swap_in(job)
             return []
-        job.cached = job.prompt if hit.snapshot else len(hit.pages) * PAGE_TOKENS
-        job.consumed = job.prefilled = min(job.cached, job.prompt - 1)
         self._slots.open(job)
         works = [Work(self._catalog.graph("init"), (Task(job, job.slot),))]
         if hit.snapshot:  # taking pages may have evicted it, but nothing can overwrite it before it is restored
-            self._round_is_owed = True
             blocks = {
                 Order.SOURCE: hit.snapshot.block,
                 Order.TARGET: job.slot,
                 Order.SOURCE_PAGE: hit.snapshot.page,
-                Order.TARGET_PAGE: job.pages[-1],
+                Order.TARGET_PAGE: job.pages[pages_for(job.cached) - 1],
             }
-            works += [
-                Work(self._catalog.graph("restore"), (), blocks),
-                Work(self._catalog.graph("resume"), (self._task(job, 0, 1),)),
-            ]
+            works.append(Work(self._catalog.graph("restore"), (), blocks))
+        if job.cached == job.prompt:
+            self._round_is_owed = True
+            works.append(Work(self._catalog.graph("resume"), (self._task(job, 0, 1),)))
         return works
 
     def _prefill(self, job: Job, beside: list[Task]) -> list[Work]:
+        """The next chunk of a stretch, which runs from the hit or a cut to the next cut or the prompt's end."""
         scored = job.sampling.prompt_logprobs is not None
-        left = job.prompt - job.prefilled
+        left = next((cut for cut in job.cuts if cut > job.prefilled), job.prompt) - job.prefilled
         entry = self._catalog.graph("mixed" if beside else "scored_prefill" if scored else "prefill", left)
         works = [Work(entry, (*beside, self._task(job, entry.lanes - 1, min(left, entry.width))))]
-        if self._cache and job.prefilled == job.prompt:
-            block = self._cache.publish_prompt(job.text, job.pages)
+        if self._cache and left <= entry.width:
+            if isinstance(self._cache, SnapshotCache):
+                block = self._cache.publish_stretch(job)
+            else:
+                block = self._cache.publish_prompt(job.text, job.pages)
             if block is not None:
                 works.append(Work(self._catalog.graph("snapshot"), (), {Order.SOURCE: job.slot, Order.TARGET: block}))
         return works
@@ -155,12 +171,14 @@ class Scheduler:
         job.prefilled += inputs if in_prompt else 0
         job.inputs_in_flight += inputs
         job.promised += job.prefilled == job.prompt
-        return Task(job, job.slot, lane, inputs, in_prompt)
+        if not in_prompt and job.spare is None and isinstance(self._cache, SnapshotCache):
+            job.spare = self._cache.lend_spare(job)
+        return Task(job, job.slot, lane, inputs, in_prompt, job.spare or 0)
 
     def _reserve(self, job: Job, width: int) -> bool:
         """Gives the job the pages that a round could write, even if every round in flight accepts all its drafts."""
         had = len(job.pages)
-        missing = pages_for(min(job.consumed + job.inputs_in_flight + width, job.last_position)) - had
+        missing = pages_for(min(job.furthest + width, job.last_position)) - had
         if missing > 0 and self._has_room(missing):
             job.pages += self._take(missing)
             self._slots.map_pages(job, had)
@@ -174,7 +192,7 @@ class Scheduler:
         job = self.running[-1]
         self._slots.swap_out(job)
         self.stop(job)
-        self.release(job, publish=0)
+        self._release_pages(job)  # it keeps its spare, which still matches the pages that will come back
         self.waiting.appendleft(job)
         self.preemptions += 1
         return self.plan(idle=True)

@@ -19,7 +19,7 @@ from recipec.schema.program import Phase, Program
 from recipec.schema.targets import SHARED_KIB
 
 _HOMES: dict[Kind, tuple[Arena, ...]] = {
-    "weight": ("weights",),
+    "weight": ("weights", "host"),
     "state": ("pages", "slots", "carried"),
     "input": ("frames",),
     "output": ("frames",),

@@ -1,7 +1,10 @@
 """Manifests and programs as bytes. Equal values give equal bytes."""
 
+import gc
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -50,6 +53,19 @@ def encode_program(program: Program) -> bytes:
     return bytes(msgpack.packb(_PROGRAM.dump_python(program)))
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """A program is many small objects with no cycles. Searching them for some would double the time to decode."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@_collector_paused()
 def decode_program(data: bytes, origin: str) -> Program:
     try:
         fields = msgpack.unpackb(data)

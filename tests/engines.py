@@ -62,9 +62,9 @@ class Forbidding:
         self._last = tokens[-1]
 
 
-def submit(engine, prompt, sampling, constraint=None, provisional=False):
+def submit(engine, prompt, sampling, constraint=None, provisional=False, marks=()):
     request = next(_REQUESTS)
-    engine.send(Submit(request, tuple(prompt), sampling, constraint, provisional))
+    engine.send(Submit(request, tuple(prompt), sampling, constraint, provisional, tuple(marks)))
     return request
 
 
@@ -105,10 +105,11 @@ def build(folder, device, **recipe):
     return Bundle.open(compile_recipe(path, folder / "bundle", targets=targets, progress=False).path)
 
 
-def started(bundle, *, pages=None, snapshots=None, **options):
+def started(bundle, *, pages=None, snapshots=None, cpu_device=QueuedDevice, **options):
     """An engine for a `with` block: by default at a fixed width, with poisoned scratch and a fixed seed.
 
     It keeps two programs in flight on either device. `pages` and `snapshots` stand in for a shortage of memory.
+    A recurrent model's spares come out of the `snapshots`.
     """
     plan_memory = loader.plan_memory
 
@@ -122,7 +123,7 @@ def started(bundle, *, pages=None, snapshots=None, **options):
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(loader, "plan_memory", scarce))
         if not bundle.manifest.cuda:
-            patches.enter_context(mock.patch.object(loader, "open_device", lambda *_: QueuedDevice()))
+            patches.enter_context(mock.patch.object(loader, "open_device", lambda *_: cpu_device()))
         engine = Engine(bundle, Options(**{"adaptive": False, "poison": True, "seed": 0} | options))
     if pages:
         engine.device.poison("pages")

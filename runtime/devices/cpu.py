@@ -1,12 +1,9 @@
 """Runs each op's torch function over the same arenas and offsets as a GPU would use."""
 
-import contextlib
 import functools
 import mmap
-import os
-import re
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +13,8 @@ from numpy.typing import NDArray
 
 from recipec.ops import OPS
 from recipec.runtime.devices.base import POISON, within_limit
-from recipec.schema.buffers import INDEXED_ARENAS, Arena, Buffer
+from recipec.runtime.devices.host import available_memory, total_memory
+from recipec.schema.buffers import INDEXED_ARENAS, ITEM_BYTES, Arena, Buffer
 from recipec.schema.errors import BundleError
 from recipec.schema.program import Op, Program
 from recipec.schema.shards import StoredTensor
@@ -29,6 +27,7 @@ Step = Callable[[], None]
 class CpuDevice:
     name = "CPU"
     depth = 1  # so it has one frame
+    is_host = True
 
     def __init__(self) -> None:
         self._blocks: dict[Arena, torch.Tensor] = {}  # uint8 [block, byte]
@@ -39,8 +38,7 @@ class CpuDevice:
         self._seconds = 0.0
 
     def memory_budget(self, limit: float | None) -> int:
-        total = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return within_limit(int(min([total, *_linux_limits()]) * _MEMORY_SHARE), total, limit)
+        return within_limit(int(available_memory() * _MEMORY_SHARE), total_memory(), limit)
 
     def allocate(self, arenas: Mapping[Arena, int], blocks: Mapping[Arena, int], buffers: Sequence[Buffer]) -> None:
         self._blocks = {arena: torch.empty(blocks[arena], size, dtype=torch.uint8) for arena, size in arenas.items()}
@@ -50,7 +48,9 @@ class CpuDevice:
         """Maps the shards, so that a start reads nothing twice and several processes share one copy."""
         files = {path: _mapped_bytes(path) for path in {tensor.path for tensor in stored.values()}}
         for name, tensor in stored.items():
-            self._mapped[name] = _typed(files[tensor.path][tensor.start :], self._buffers[name])
+            buffer, data = self._buffers[name], files[tensor.path][tensor.start : tensor.start + tensor.size]
+            is_aligned = tensor.start % ITEM_BYTES[buffer.dtype] == 0  # a shard has no gaps after a narrower tensor
+            self._mapped[name] = _typed(data if is_aligned else data.clone(), buffer)
 
     def load(self, program: Program, in_phases: bool = False) -> None:
         buffers = self._buffers | {buffer.name: buffer for buffer in program.buffers}
@@ -103,17 +103,6 @@ class CpuDevice:
 
     def _bytes(self, arena: Arena) -> NDArray[np.uint8]:
         return self._blocks[arena].view(-1).numpy()
-
-
-def _linux_limits() -> Iterator[int]:
-    """Bytes that are available on the machine, and that a container allows."""
-    for path, pattern, unit in (
-        ("/proc/meminfo", r"MemAvailable:\s*(\d+)", 1024),
-        ("/sys/fs/cgroup/memory.max", r"(\d+)", 1),
-        ("/sys/fs/cgroup/memory/memory.limit_in_bytes", r"(\d+)", 1),
-    ):
-        with contextlib.suppress(OSError):
-            yield from (int(number) * unit for number in re.findall(pattern, Path(path).read_text()))
 
 
 def _bind(op: Op, views: dict[str, torch.Tensor]) -> Step:

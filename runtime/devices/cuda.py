@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from recipec.runtime.devices.base import POISON, within_limit
 from recipec.runtime.devices.capture import Capturer
 from recipec.runtime.devices.driver import checked, cu, first_gpu, gpu_target, host_bytes
-from recipec.runtime.devices.upload import upload
+from recipec.runtime.devices.host import available_memory
+from recipec.runtime.devices.upload import read_in_place, upload
 from recipec.schema.buffers import FRAMES, Arena, Buffer
 from recipec.schema.errors import DeviceError
 from recipec.schema.manifest import CudaTarget
@@ -18,10 +19,13 @@ from recipec.schema.program import Program
 from recipec.schema.shards import StoredTensor
 
 _HEADROOM = 512 << 20  # bytes left to the driver, for graphs and kernels
+_PINNED: tuple[Arena, ...] = ("frames", "host")  # host memory, which kernels address directly
+_HOST_HEADROOM = 1 << 30  # bytes left unpinned beside the host arena, for the processes themselves
 
 
 class CudaDevice:
     depth = FRAMES
+    is_host = False
 
     def __init__(self, target: CudaTarget, read: Callable[[str], bytes]) -> None:
         """`target` is the bundle's for this GPU, and `read` gives the bytes of its cubins."""
@@ -42,6 +46,7 @@ class CudaDevice:
         self._bases: dict[Arena, int] = {}
         self._sizes: dict[Arena, int] = {}
         self._addresses: list[dict[str, int]] = []  # of the shared buffers, by frame
+        self._on_host: set[str] = set()  # weights
         self._graphs: dict[tuple[str, int], Any] = {}
         self._phases: dict[str, list[Any]] = {}
         self._drafted = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
@@ -51,16 +56,18 @@ class CudaDevice:
         return max(0, within_limit(free, total, limit) - _HEADROOM)
 
     def allocate(self, arenas: Mapping[Arena, int], blocks: Mapping[Arena, int], buffers: Sequence[Buffer]) -> None:
+        if "host" in arenas:
+            _check_host_memory(arenas["host"])
         for arena, size in arenas.items():
-            self._sizes[arena] = size * blocks[arena]
-            if arena == "frames":  # kernels address this host memory directly, so a round needs no copy
-                self._bases[arena] = int(checked(cu.cuMemHostAlloc(self._sizes[arena], cu.CU_MEMHOSTALLOC_DEVICEMAP)))
-            else:
-                self._bases[arena] = int(checked(cu.cuMemAlloc(self._sizes[arena])))
+            total = self._sizes[arena] = size * blocks[arena]
+            self._bases[arena] = _pin(total) if arena in _PINNED else int(checked(cu.cuMemAlloc(total)))
+        self._on_host = {buffer.name for buffer in buffers if buffer.arena == "host"}
         self._addresses = [{buffer.name: self._address(buffer, frame) for buffer in buffers} for frame in range(FRAMES)]
 
     def load_weights(self, stored: Mapping[str, StoredTensor]) -> None:
-        upload(self._context, [(tensor, self._addresses[0][name]) for name, tensor in stored.items()])
+        placed = {name: (tensor, self._addresses[0][name]) for name, tensor in stored.items()}
+        upload(self._context, [place for name, place in placed.items() if name not in self._on_host])
+        read_in_place([place for name, place in placed.items() if name in self._on_host])
 
     def load(self, program: Program, in_phases: bool = False) -> None:
         """A graph holds addresses, so each frame gets its own."""
@@ -126,7 +133,7 @@ class CudaDevice:
         cu.cuStreamSynchronize(self._stream)
         self._capturer.close()
         for arena, base in self._bases.items():
-            (cu.cuMemFreeHost if arena == "frames" else cu.cuMemFree)(base)
+            (cu.cuMemFreeHost if arena in _PINNED else cu.cuMemFree)(base)
         for event in (self._drafted, *itertools.chain(*self._events)):
             cu.cuEventDestroy(event)
         cu.cuStreamDestroy(self._stream)
@@ -142,3 +149,23 @@ class CudaDevice:
     def _address(self, buffer: Buffer, frame: int) -> int:
         block = frame * self._sizes["frames"] // FRAMES if buffer.arena == "frames" else 0
         return self._bases[buffer.arena] + block + buffer.offset
+
+
+def _check_host_memory(size: int) -> None:
+    """Pinned memory cannot be swapped, so asking for too much may get the process killed rather than refused."""
+    if (needed := size + _HOST_HEADROOM) > (available := available_memory()):
+        raise DeviceError(
+            f"the bundle keeps {size / 2**30:.1f} GiB of weights in host memory, so it needs {needed / 2**30:.1f} GiB "
+            f"there, and {available / 2**30:.1f} GiB is available; free some, or set model.lookup_tables to gpu"
+        )
+
+
+def _pin(size: int) -> int:
+    """With unified addressing, which every 64-bit process has, the address is the same for the host and for kernels."""
+    result = cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_DEVICEMAP)
+    if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
+        raise DeviceError(
+            f"the driver could not pin {size / 2**20:,.1f} MiB of host memory: too little is free, or this system "
+            "limits pinned memory, as WSL does"
+        )
+    return int(checked(result))

@@ -128,6 +128,9 @@ FATAL = {
     "table ends at byte 544, and the weights arena has 512": with_manifest(
         buffers=changed(MANIFEST.buffers, 0, offset=512)
     ),
+    "table ends at byte 32, and the host arena has 0": with_manifest(
+        buffers=changed(MANIFEST.buffers, 0, arena="host")
+    ),
     "table starts at byte 4": with_manifest(buffers=changed(MANIFEST.buffers, 0, offset=4)),
     "slots arena has 1284 bytes": with_manifest(arenas=MANIFEST.arenas | {"slots": 1284}),
     "graph init is declared twice": with_manifest(catalog=(Entry("init"), *MANIFEST.catalog)),
