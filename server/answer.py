@@ -29,7 +29,12 @@ class Answer:
     """Takes tokens one at a time, so that neither the text nor the count depends on how rounds grouped them."""
 
     def __init__(
-        self, prompt: Sequence[int], sampling: Sampling, detokenizer: Detokenizer | None, stops: StopStrings
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        detokenizer: Detokenizer | None,
+        stops: StopStrings,
+        marks: tuple[int, ...] = (),
     ) -> None:
         self.prompt = tuple(prompt)
         self.sampling = sampling
@@ -37,9 +42,11 @@ class Answer:
         self._characters = 0
         self._detokenizer = detokenizer
         self._stops = stops
+        self._marks = marks
 
     def submission(self, request: int, constraint: Callable[[], Constraint] | None) -> Submit:
-        return Submit(request, self.prompt, runnable(self.sampling), constraint, provisional=self._stops.may_match)
+        sampling = runnable(self.sampling)
+        return Submit(request, self.prompt, sampling, constraint, provisional=self._stops.may_match, marks=self._marks)
 
     def cancellation(self, request: int) -> Cancel:
         """To be sent however the request ends: only then does the engine know how much of its output counts."""

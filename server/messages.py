@@ -14,10 +14,11 @@ Turn = dict[str, Any]
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 
 
-def turns_of(messages: Sequence[Message]) -> list[Turn]:
+def turns_of(messages: Sequence[Message], separator: str) -> list[Turn]:
+    """`separator` goes between the parts of a content."""
     if not messages:
         raise RequestError("messages is empty", "messages")
-    return [_turn(message, f"messages[{index}]") for index, message in enumerate(messages)]
+    return [_turn(message, f"messages[{index}]", separator) for index, message in enumerate(messages)]
 
 
 def readings(turns: list[Turn]) -> Iterator[list[Turn]]:
@@ -35,7 +36,7 @@ def _stages(turns: list[Turn], *steps: Callable[[list[Turn]], list[Turn]]) -> It
             yield turns
 
 
-def _turn(message: Message, where: str) -> Turn:
+def _turn(message: Message, where: str, separator: str) -> Turn:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         raise RequestError(f"{where} must be an object with a role", where)
     turn = {key: value for key, value in message.items() if value is not None}
@@ -43,7 +44,7 @@ def _turn(message: Message, where: str) -> Turn:
         turn["role"] = "system"
     if "content" not in turn and turn["role"] != "assistant":
         raise RequestError(f"{where} has no content", f"{where}.content")
-    turn["content"] = _text(turn.get("content", ""), f"{where}.content")
+    turn["content"] = _text(turn.get("content", ""), f"{where}.content", separator)
     if (calls := turn.pop("tool_calls", [])) != []:
         turn["tool_calls"] = _tool_calls(calls, f"{where}.tool_calls")
     if reasoning := [turn[key] for key in _REASONING_KEYS if key in turn]:
@@ -51,12 +52,12 @@ def _turn(message: Message, where: str) -> Turn:
     return turn
 
 
-def _text(content: object, where: str) -> str:
+def _text(content: object, where: str, separator: str) -> str:
     if isinstance(content, str):
         return content
     if not isinstance(content, list):
         raise RequestError(f"{where} must be a string or a list of parts", where)
-    return "\n".join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
+    return separator.join(_part_text(part, f"{where}[{index}]") for index, part in enumerate(content))
 
 
 def _part_text(part: object, where: str) -> str:

@@ -20,6 +20,7 @@ from recipec.server.tools import DEFAULT_FORM, CallForm, call_form_of
 
 _ROLES = ("system", "user", "assistant", "tool")
 _MAX_CHECKED_ROLES = 16  # each costs a search of the prompt
+_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 _log = logging.getLogger(__name__)
 
@@ -47,12 +48,18 @@ class ChatTemplate:
             _log.warning("this chat template's form of tool calls is unknown; unforced calls may stay in the content")
         return form or DEFAULT_FORM
 
+    def turns(self, messages: Sequence[Message]) -> list[Turn]:
+        return turns_of(messages, self._separator)
+
     def render(
         self, messages: Sequence[Message], variables: Mapping[str, Any], tools: Sequence[Mapping[str, Any]] = ()
     ) -> str:
         if "messages" in variables:
             raise RequestError("chat_template_kwargs may not set messages", "chat_template_kwargs")
-        given, faults = turns_of(messages), []
+        given, faults = self.turns(messages), []
+        if (effort := variables.get("reasoning_effort")) in _EFFORTS:
+            switch = {"enable_thinking": False} if effort == "none" else {}
+            variables = {**switch, **variables, "reasoning_effort": self._efforts[effort]}
         if tools and self._reads_tools:
             variables = {**variables, "tools": tools}
         elif tools:
@@ -66,6 +73,28 @@ class ChatTemplate:
                 self._check_roles(turns, prompt)
                 return prompt
         raise RequestError(f"the chat template refused these messages: {faults[0]}", "messages")
+
+    @cached_property
+    def _separator(self) -> str:
+        """Between text parts: nothing if the template itself runs them together, as Qwen3.5's does."""
+        parts = self._sample([{"type": "text", "text": text} for text in "ab"])
+        return "" if parts and parts == self._sample("ab") else "\n"
+
+    @cached_property
+    def _efforts(self) -> dict[str, str]:
+        """The nearest to each that the template takes, and of two the higher. Qwen3.8's refuses "high"."""
+        taken = [effort for effort in reversed(_EFFORTS) if self._sample("a", reasoning_effort=effort)]
+        return {
+            effort: min(taken, key=lambda other: abs(_EFFORTS.index(other) - rank), default=effort)
+            for rank, effort in enumerate(_EFFORTS)
+        }
+
+    def _sample(self, content: object, **variables: str) -> str | None:
+        """The prompt for one user turn, unless the template refuses it."""
+        try:
+            return self._template.render(self._defaults, **variables, messages=[{"role": "user", "content": content}])
+        except Exception:
+            return None
 
     def _check_roles(self, turns: Sequence[Turn], prompt: str) -> None:
         """Some templates write any role, and others, such as Qwen's, pass over those that they do not know."""

@@ -14,6 +14,7 @@ from recipec.schema.errors import RecipecError, RequestError
 from recipec.schema.manifest import CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_FILE
 from recipec.server.answer import Answer, runnable
 from recipec.server.grammars import Grammars, Vocabulary
+from recipec.server.marks import marks_in
 from recipec.server.messages import Message
 from recipec.server.reasoning import Reasoning, reasoning_after
 from recipec.server.stops import StopStrings
@@ -28,6 +29,7 @@ class Prompt:
     tokens: Sequence[int]
     is_chat: bool = False  # its answer is a new text, where any other prompt's continues it
     reasoning: Reasoning | None = None
+    marks: tuple[int, ...] = ()  # as in Submit
 
 
 class Text:
@@ -40,6 +42,7 @@ class Text:
         self._special_tokens = json.loads(read(SPECIAL_TOKENS_FILE) or "{}")
         self._template_source = (read(CHAT_TEMPLATE_FILE) or b"").decode()
         self._sampling_defaults: Mapping[str, Any] = bundle.manifest.serving.sampling_defaults
+        self._needs_marks = bundle.manifest.serving.recurrent
         self._grammars = _grammars_for(bundle) if definition else None
         if chat_template is not None:
             try:
@@ -103,8 +106,15 @@ class Text:
         """A template writes its own BOS, so by default the tokenizer adds none."""
         tokenizer = self.tokenizer("messages")
         rendered = self._template.render(messages, variables, tools)
-        tokens = tokenizer.encode(rendered, add_special_tokens=add_special_tokens, context=context)
-        return Prompt(tokens, is_chat=True, reasoning=reasoning_after(rendered, self._template.source))
+        marks = marks_in(rendered, self._template, messages, variables, tools) if self._needs_marks else []
+        if marks:
+            tokens, marks = tokenizer.encode_marked(
+                rendered, marks, add_special_tokens=add_special_tokens, context=context
+            )
+        else:
+            tokens = tokenizer.encode(rendered, add_special_tokens=add_special_tokens, context=context)
+        reasoning = reasoning_after(rendered, self._template.source)
+        return Prompt(tokens, is_chat=True, reasoning=reasoning, marks=tuple(marks))
 
     def answers(
         self,
@@ -133,6 +143,7 @@ class Text:
                 replace(sampling, choice=choice),
                 Detokenizer(tokenizer, continues, skip_special_tokens, structure.markers) if tokenizer else None,
                 StopStrings(stop or ()),
+                prompt.marks,
             )
             for choice in range(n)
         ]

@@ -1,5 +1,6 @@
 """Text to tokens, and tokens back to text as they arrive."""
 
+import bisect
 import itertools
 import re
 from collections.abc import Sequence
@@ -34,6 +35,22 @@ class Tokenizer:
         self._bytes: dict[int, bytes] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool, context: int | None = None) -> list[int]:
+        self._check(text, context)
+        return self._encode(text, add_special_tokens)
+
+    def encode_marked(
+        self, text: str, marks: Sequence[int], *, add_special_tokens: bool, context: int | None = None
+    ) -> tuple[list[int], list[int]]:
+        """The tokens, and for each mark, which counts characters, how many of them lie wholly before it."""
+        self._check(text, context)
+        [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
+
+        def end(index: int) -> int:
+            return (encoding.token_to_chars(index) or (0, 0))[1]  # an added special token has no place in the text
+
+        return list(encoding.ids), [bisect.bisect_right(range(len(encoding)), mark, key=end) for mark in marks]
+
+    def _check(self, text: str, context: int | None) -> None:
         """A text that is far too long for `context` is refused early: a megabyte takes seconds and 300 MB to encode."""
         try:
             text.encode()
@@ -48,7 +65,6 @@ class Tokenizer:
                     "prompt",
                     "context_length_exceeded",
                 )
-        return self._encode(text, add_special_tokens)
 
     def _encode(self, text: str, add_special_tokens: bool) -> list[int]:
         # Unlike `encode`, the batch form releases the interpreter's lock.

@@ -17,6 +17,18 @@ CALLS = {
 TEMPLATES = {kind: TURNS.replace("CALL", call) for kind, call in CALLS.items()}
 # `thinking` true opens the reasoning in the prompt, false closes it there, and absent leaves it to the model.
 THINKING = "{% if thinking is defined %}<think>\n{% if not thinking %}</think>\n{% endif %}{% endif %}"
+# As Qwen3.5's: it joins parts itself, needs a user turn, and keeps only the reasoning that follows the last one.
+FORGETFUL = (
+    "{% set last = namespace(question=none) %}"
+    "{% for m in messages %}{% if m.role == 'user' %}{% set last.question = loop.index %}{% endif %}{% endfor %}"
+    "{{ raise_exception('no question') if not last.question }}"
+    + TEMPLATES["xml"].replace(
+        "{{ m.content or '' }}",
+        "{% if m.role == 'assistant' and loop.index > last.question %}<think>\n{{ m.reasoning_content }}\n</think>\n"
+        "{% endif %}{{ (m.content if m.content is string else m.content | map(attribute='text') | join) | trim }}",
+    )
+    + "{% if add_generation_prompt %}<think>\n{{ '</think>' if enable_thinking is false }}{% endif %}"
+)
 
 
 def tool(name, strict=False, **properties):

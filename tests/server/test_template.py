@@ -5,7 +5,7 @@ from transformers import AutoTokenizer
 
 from recipec import RequestError
 from recipec.server.template import ChatTemplate
-from tests.server.templates import ADD, SAY, TEMPLATES
+from tests.server.templates import ADD, FORGETFUL, SAY, TEMPLATES
 
 CONVERSATION = [
     {"role": "system", "content": "Be <brief> & kind."},
@@ -151,3 +151,23 @@ def test_a_role_that_the_template_leaves_out_is_refused():
     assert rendered(PLAIN, messages) == "[human:Hello]"
     with pytest.raises(RequestError, match="'human'"):
         rendered(PLAIN.replace("in messages", "in messages if m.role == 'user'"), messages)
+
+
+def test_parts_run_together_where_the_template_would_join_them_so(oracle):
+    messages = [{"role": "user", "content": [{"type": "text", "text": text} for text in "xy"]}]
+    assert rendered(FORGETFUL, messages) == oracle.apply_chat_template(
+        messages, chat_template=FORGETFUL, tokenize=False, add_generation_prompt=True
+    )
+
+
+@pytest.mark.parametrize(
+    ("effort", "expected"),
+    [("medium", "medium"), ("high", "xhigh"), ("max", "xhigh"), ("minimal", "low"), ("none", "lowFalse")],
+)
+def test_an_effort_that_the_template_refuses_becomes_the_nearest(effort, expected):
+    shown = "{{ reasoning_effort }}{{ enable_thinking }}"
+    picky = "{{ raise_exception('which?') if reasoning_effort not in ('low', 'medium', 'xhigh') }}" + shown
+    assert rendered(picky, CONVERSATION, reasoning_effort=effort) == expected
+    assert rendered(shown, CONVERSATION, reasoning_effort=effort, enable_thinking=True) == f"{effort}True"
+    with pytest.raises(RequestError, match="which"):
+        rendered(picky, CONVERSATION, reasoning_effort="great")
