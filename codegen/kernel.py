@@ -13,6 +13,7 @@ from recipec.schema import records
 from recipec.schema.buffers import PAGE_TOKENS
 
 Constant = bool | int | float | str | None
+Constants = dict[str, Constant]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """What `weights.j2` must know of the matrix that an op reads."""
 
-from recipec.codegen.kernel import Constant
+from recipec.codegen.kernel import Constants
 from recipec.codegen.site import Site
 from recipec.schema.buffers import SCALE_COLUMNS, Layout
 
@@ -14,7 +14,7 @@ def matrix_shape(site: Site) -> tuple[int, int]:
     return rows, columns * (2 if layout_of(site) == "nvfp4" else 1)
 
 
-def matrix_constants(site: Site) -> dict[str, Constant]:
+def matrix_constants(site: Site) -> Constants:
     layout, (rows, inputs) = layout_of(site), matrix_shape(site)
     scale_count, scale_stride = site["scales"] if "scales" in site.buffers else (1, 0)
     return {

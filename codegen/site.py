@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from recipec.codegen.kernel import Constant, KernelSource, render
+from recipec.codegen.kernel import Constant, Constants, KernelSource, render
 from recipec.ops.registry import OpFunction
 from recipec.schema.buffers import ITEM_BYTES, Arena, Buffer, DType
 from recipec.schema.program import Op
@@ -60,7 +60,7 @@ class Site:
         self,
         template: str,
         grid: Sequence[int],
-        *,
+        *shared: Constants,
         warps: int = 4,
         stages: int = 1,
         contract: bool = True,
@@ -69,8 +69,12 @@ class Site:
         scalars: Mapping[str, int] | None = None,
         **constants: Constant,
     ) -> None:
-        """The kernel's parameters are the op's buffers under their own names, then the int32 `scalars`."""
+        """The kernel's parameters are the op's buffers under their own names, then the int32 `scalars`.
+
+        `shared` holds more constants: those that the template's macros need.
+        """
         scalars = scalars or {}
+        constants = {name: value for group in shared for name, value in group.items()} | constants
         signature = [(name, _POINTER_TYPES[buffer.dtype]) for name, buffer in self.buffers.items()]
         if any(buffer.arena == "slots" for buffer in self.buffers.values()):
             constants["slot_stride"] = self.arenas["slots"] // 4  # elements: all state in a slot is 32-bit

@@ -6,13 +6,22 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from recipec.codegen.kernel import power_of_two
-from recipec.schema.buffers import PAGE_TOKENS, DType
+from recipec.schema.buffers import PAGE_TOKENS, DType, Layout
 from recipec.schema.targets import SHARED_KIB
 
 LINE_BYTES = 128  # of the L2 cache
 TABLES = Path(__file__).with_name("tile_tables")
 
+SCALED_DEPTH = 128  # of a step over block FP8, whose sum takes one scale; a step over any packed weight is a multiple
+TALL_ROWS = 64  # a tile of `multiply.j2` with fewer is short
+
 _MULTIPROCESSORS = 132  # of a large card
+_NARROW_PLAIN = (
+    16 * _MULTIPROCESSORS // 4,
+    2048,
+)  # the most outputs and fewest inputs of a plain weight that is sliced
+_NARROW_PACKED = (64 * _MULTIPROCESSORS, 1024)
+_WEIGHT_BITS: dict[Layout, float] = {"plain": 16, "nvfp4": 4.5, "mxfp8": 8.25, "fp8": 8.25}  # with the scales
 
 
 @dataclass(frozen=True)
@@ -24,10 +33,63 @@ class ProductTile:
     stages: int
     prefetch: int = 0  # bytes of each weight row that are pulled into L2 while the launch before still runs
 
+
+@dataclass(frozen=True)
+class Product:
+    """What a product's tile is chosen by."""
+
+    rows: int
+    outputs: int  # of one expert, if there are any
+    inputs: int
+    layout: Layout = "plain"
+    experts: int = 0
+    picks: int = 1  # experts to a row
+    grouped: bool = False  # its pairs come sorted by expert
+
     @property
-    def shared_bytes(self) -> int:
-        """An upper bound, in bfloat16."""
-        return self.stages * (self.rows + self.columns) * self.depth * 2
+    def key(self) -> str:
+        """In the table of measured tiles."""
+        size = f"{max(8 if self.weight_left else 16, power_of_two(self.rows))}x{self.outputs}x{self.inputs}"
+        experts = f" {self.picks}/{self.experts}{' grouped' * self.grouped}" if self.experts else ""
+        return size + ("" if self.layout == "plain" else f" {self.layout}") + experts
+
+    @property
+    def slices(self) -> int:
+        """Parts of K that are summed apart, so that a narrow product has work for enough warps.
+
+        They decide how a sum is rounded, so they follow from the weight alone.
+        """
+        most_outputs, fewest_inputs = _NARROW_PLAIN if self.layout == "plain" else _NARROW_PACKED
+        if self.experts or self.outputs > most_outputs or self.inputs < fewest_inputs:
+            return 1
+        return next((count for count in (4, 2) if self.inputs % (count * SCALED_DEPTH) == 0), 1)
+
+    @property
+    def weight_left(self) -> bool:
+        """Whether its loop is that of `multiply.j2`."""
+        return self.layout != "plain" or self.experts > 0 or self.slices > 1
+
+    def abreast(self, tile: ProductTile) -> int:
+        """Slices that a block works on at once."""
+        return self.slices if tile.rows < TALL_ROWS else 1
+
+    def stage_bytes(self, tile: ProductTile) -> int:
+        """Of shared memory, in bfloat16. A kernel holds every stage with wgmma, and one fewer without."""
+        return int(self.abreast(tile) * tile.depth * (2 * tile.rows + tile.columns * _WEIGHT_BITS[self.layout] / 8))
+
+    def suits(self, tile: ProductTile) -> bool:
+        """Whether the tile keeps the order over K. A short one must be one for which Triton does not choose wgmma."""
+        if not self.weight_left:
+            return True
+        if self.layout == "fp8" or (self.layout != "plain" and tile.rows >= TALL_ROWS):
+            deep_enough = tile.depth == SCALED_DEPTH
+        else:
+            deep_enough = self.layout == "plain" or tile.depth % SCALED_DEPTH == 0
+        if not deep_enough or (self.slices > 1 and self.inputs // self.slices % tile.depth):
+            return False
+        if tile.rows >= TALL_ROWS:
+            return self.layout == "plain" or (tile.columns >= 64 and tile.warps in (4, 8))
+        return tile.warps == self.slices if self.slices > 1 else tile.warps <= 2 or self.layout == "plain"
 
 
 @dataclass(frozen=True)
@@ -37,18 +99,27 @@ class AttentionTile:
     stages: int
 
 
-def table_key(rows: int, outputs: int, inputs: int) -> str:
-    return f"{max(16, power_of_two(rows))}x{outputs}x{inputs}"
+@dataclass(frozen=True)
+class SparseTile:
+    entries: int  # of the cache, which one row's query heads take in at a time
+    warps: int
+    stages: int
 
 
-def product_tile(target: str, dtype: DType, rows: int, outputs: int, inputs: int) -> ProductTile:
+def product_tile(target: str, dtype: DType, product: Product) -> ProductTile:
+    rows, outputs, inputs = product.rows, product.outputs, product.inputs
     if dtype == "float32":  # for comparisons, not for speed: IEEE products do not use tensor cores
-        return ProductTile(16 if rows <= 32 else 64, 64, 32, warps=4, stages=2)
-    if measured := measured_tiles(target).get(table_key(rows, outputs, inputs)):
+        return (
+            _float32_left_tile(product) if product.weight_left else ProductTile(16 if rows <= 32 else 64, 64, 32, 4, 2)
+        )
+    if measured := measured_tiles(target).get(product.key):
+        assert product.suits(measured), f"the table's tile for {product.key} on {target} would change a row's bits"
         return measured
+    if product.weight_left:
+        return _fitted(target, product, _expert_tile(product) if product.experts else _left_tile(product))
     tile = _many_row_tile(rows, outputs) if rows > 64 else _few_row_tile(rows, outputs)
     tile = replace(tile, depth=min(tile.depth, max(16, power_of_two(inputs))))
-    while tile.shared_bytes > SHARED_KIB[target] * 1024:
+    while tile.stages * product.stage_bytes(tile) > SHARED_KIB[target] * 1024:
         tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, depth=tile.depth // 2)
     return tile
 
@@ -62,6 +133,13 @@ def attention_tile(target: str, dtype: DType, head_size: int, striped: bool, wid
     if not striped and width <= PAGE_TOKENS and stages == 3:
         stages = 7  # a short chunk has few blocks, each of which walks the whole context and waits on memory
     return AttentionTile(16 if striped else 64, warps=4, stages=stages)
+
+
+def sparse_tile(target: str, dtype: DType, head_size: int, striped: bool) -> SparseTile:
+    """An entry's address takes two loads, so a prompt's loop needs three stages for each tile that it fetches ahead."""
+    if dtype == "float32":
+        return SparseTile(32, warps=4, stages=1)
+    return SparseTile(64, warps=4, stages=1) if striped else SparseTile(32, warps=4, stages=4)
 
 
 def _few_row_tile(rows: int, outputs: int) -> ProductTile:
@@ -86,9 +164,64 @@ def _many_row_tile(rows: int, outputs: int) -> ProductTile:
     return ProductTile(64, 64, 128, warps=4, stages=4)
 
 
+def _left_tile(product: Product) -> ProductTile:
+    rows, outputs = product.rows, product.outputs
+    sums = 1 + (product.slices > 1) + (product.layout == "fp8")  # that a tall tile keeps in registers
+    for tile_rows, columns in ((256, 128), (128, 128), (64, 128), (64, 64)):
+        enough = -(-rows // tile_rows) * -(-outputs // columns) >= 0.9 * _MULTIPROCESSORS
+        if 2 * rows > tile_rows and tile_rows * sums <= 256 and (enough or (columns == 64 and rows > 128)):
+            return _tall_tile(product, tile_rows, columns)
+    tile_rows = min(32, max(8, power_of_two(rows)))
+    if product.slices > 1:  # every block reads all of its rows from L2, so more rows want fewer blocks
+        columns = 32 if tile_rows > 8 and outputs >= 2048 else 16
+        tile_rows = tile_rows if columns == 32 else min(tile_rows, 16)
+        return ProductTile(tile_rows, columns, SCALED_DEPTH, product.slices, stages=5, prefetch=2560)
+    if outputs <= 32 * _MULTIPROCESSORS:
+        return _short_tile(product, min(tile_rows, 16), columns=16, prefetch=1024)
+    return _short_tile(product, tile_rows, columns=32 if tile_rows == 8 else 64, prefetch=512)
+
+
+def _expert_tile(product: Product) -> ProductTile:
+    """Most experts have a row or two in a round. In a prompt, a tile has room for about half again their mean."""
+    pairs = product.rows * product.picks
+    if not product.grouped:
+        few = pairs <= 20  # so all their weights fit in L2
+        return _short_tile(product, 8, columns=32 if few else 64, prefetch=1280 if few else 256)
+    rows = min(128, max(8, power_of_two(-(-3 * pairs // (2 * product.experts)))))
+    return (
+        _tall_tile(product, 64 if product.layout == "fp8" else rows, 128)
+        if rows >= TALL_ROWS
+        else _short_tile(product, rows, 64, prefetch=0)
+    )
+
+
+def _short_tile(product: Product, rows: int, columns: int, prefetch: int) -> ProductTile:
+    """Many small blocks share a multiprocessor, so that one unpacks while another waits."""
+    deep = product.layout == "nvfp4" and product.inputs % 256 == 0 and rows * columns <= 512
+    return ProductTile(rows, columns, 256 if deep else SCALED_DEPTH, min(2, columns // 16), 4, prefetch)
+
+
+def _tall_tile(product: Product, rows: int, columns: int) -> ProductTile:
+    plain = product.layout == "plain"
+    return ProductTile(rows, columns, 64 if plain else SCALED_DEPTH, warps=columns // 16, stages=4 if plain else 3)
+
+
+def _float32_left_tile(product: Product) -> ProductTile:
+    depth = 32 if product.layout == "plain" else SCALED_DEPTH
+    if product.rows > 32:
+        return ProductTile(TALL_ROWS, 32, depth, warps=4, stages=2)
+    return ProductTile(8, 16 if product.slices > 1 else 64, depth, warps=4, stages=2)
+
+
+def _fitted(target: str, product: Product, tile: ProductTile) -> ProductTile:
+    while tile.stages * product.stage_bytes(tile) > SHARED_KIB[target] * 1024:
+        tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, rows=tile.rows // 2)
+    return tile
+
+
 @functools.cache
 def measured_tiles(target: str) -> dict[str, ProductTile]:
-    """By `table_key`. The tuner changes this very dictionary to try a tile."""
+    """By `Product.key`. The tuner changes this very dictionary to try a tile."""
     path = TABLES / f"{target}.json"
     return {
         key: ProductTile(*fields) for key, fields in (json.loads(path.read_text()) if path.exists() else {}).items()

@@ -63,7 +63,7 @@ def rope_store(
     live = int(count)
     _, _, kv_heads, _, size = cache.shape
     heads = queries.shape[1] // size
-    split = qkv[:live, : (heads + 2 * kv_heads) * size].float().unflatten(1, (-1, size))
+    split = torch.unflatten(qkv[:live, : (heads + 2 * kv_heads) * size].float(), 1, (-1, size))
     turning, values = split[:, :-kv_heads], split[:, -kv_heads:]
     if q_norm is not None and k_norm is not None:
         turning = normalized(turning, torch.cat([q_norm.expand(heads, size), k_norm.expand(kv_heads, size)]), eps)

@@ -1,5 +1,7 @@
 """A mixture of experts. A *pair* is a row and one of its chosen experts; row r's pairs are r * k to r * k + k - 1."""
 
+import torch
+
 from recipec.ops import layers, product
 from recipec.ops.registry import In, MaybeIn, Out, op
 
@@ -27,7 +29,7 @@ def sort_pairs(chosen: In, count: In, members: Out, sizes: Out) -> None:
     """Lists each expert's pairs in rising order, in its row of `members`, and counts them."""
     ids = chosen[: int(count)].flatten()
     sizes[:] = ids.bincount(minlength=len(sizes))
-    for expert, pairs in enumerate(ids.argsort(stable=True).split(sizes.tolist())):  # type: ignore[no-untyped-call]
+    for expert, pairs in enumerate(torch.split(ids.argsort(stable=True), sizes.tolist())):
         members[expert, : len(pairs)] = pairs
 
 

@@ -34,7 +34,7 @@ def unpacked(layout: str, weight: Tensor, scales: Tensor | None, factors: Tensor
             scale = _looked_up(_E4M3 if layout == "nvfp4" else _POWERS, scale)
         run = SCALE_COLUMNS[layout]  # type: ignore[index]
         whole = values.shape[1] // run
-        values[:, : whole * run].unflatten(1, (whole, run)).mul_(scale[:, :whole, None])
+        torch.unflatten(values[:, : whole * run], 1, (whole, run)).mul_(scale[:, :whole, None])
         if whole < scale.shape[1]:
             values[:, whole * run :].mul_(scale[:, whole:])
     if factors is not None:

@@ -61,7 +61,7 @@ def gate_ngrams(
     A row of `key_value` holds one key for each stream, then the value.
     """
     live, hidden = int(count), key_value.shape[1] - x.shape[1]
-    streams, projected = x[:live].unflatten(1, (-1, hidden)), key_value[:live].unflatten(1, (-1, hidden))
+    streams, projected = (torch.unflatten(rows[:live], 1, (-1, hidden)) for rows in (x, key_value))
     keys, queries = normalized_streams(projected[:, :-1], key_norm, eps), normalized_streams(streams, query_norm, eps)
     score = (keys * queries).sum(2, keepdim=True) / math.sqrt(hidden)
     gated = torch.sigmoid(score.sign() * score.abs().clamp(min=SCORE_FLOOR).sqrt()) * projected[:, -1:]

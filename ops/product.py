@@ -79,13 +79,14 @@ def multiplied(
     """x times the transpose of these rows of a matrix, in float32."""
     if layout == "plain":
         return _product(x, weight[rows.start : rows.stop])
-    parts = torch.arange(rows.start, rows.stop).split(max(_BANDS, _UNPACK_ELEMENTS // x.shape[1] // _BANDS * _BANDS))
+    part_rows = max(_BANDS, _UNPACK_ELEMENTS // x.shape[1] // _BANDS * _BANDS)
+    parts = torch.split(torch.arange(rows.start, rows.stop), part_rows)
     return torch.cat([_product(x, layouts.unpacked(layout, weight, scales, factors, part)) for part in parts], dim=1)
 
 
 def weighted_sum(routed: torch.Tensor, shares: torch.Tensor, live: int) -> torch.Tensor:
     """Of the outputs of each live row's experts, in routing order."""
-    outputs = routed.unflatten(0, (len(shares), -1))[:live]
+    outputs = torch.unflatten(routed, 0, (len(shares), -1))[:live]
     total = torch.zeros(live, routed.shape[1])
     for rank in range(outputs.shape[1]):
         total += outputs[:, rank] * shares[:live, rank, None]

@@ -5,6 +5,7 @@ decayed matrix lacks of the row's value at that key, times the row's strength. T
 its query. `compiler.models.shapes.DeltaShape` gives the columns of a projected row.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -62,7 +63,7 @@ def delta_steps(
         mixed = convolved(ring[slot, layer], projected[own], position, conv)
         terms = _terms(mixed, projected[own], a_log, dt_bias, state.shape)
         matrices, outputs = _opened(state[slot, layer], position), torch.empty_like(terms.values)
-        group = len(a_log) // _key_heads(mixed.shape[1], state.shape)
+        group = len(a_log) // count_key_heads(mixed.shape[1], state.shape)
         for row, (keys, decays) in enumerate(zip(terms.keys, terms.log_decays.exp(), strict=True)):
             held = decays[:, None] * _times(matrices, keys)
             corrections = terms.strengths[row, :, None] * (terms.values[row] - held)
@@ -119,7 +120,7 @@ def commit_deltas(
             else:
                 if start + row == 0:
                     state[slot] = 0
-                keys, corrections, decays = record.split([key_heads * key_size, heads * value_size, heads], dim=1)
+                keys, corrections, decays = torch.split(record, [key_heads * key_size, heads * value_size, heads], 1)
                 keys = keys.view(layers, key_heads, key_size).repeat_interleave(heads // key_heads, dim=1)
                 _advance(state[slot], keys, corrections.view(layers, heads, value_size), decays)
             if spare > 0 and (start + row + 1) % PAGE_TOKENS == 0:
@@ -130,18 +131,18 @@ def _opened(matrices: Tensor, position: int) -> Tensor:
     return matrices.clone() if position else torch.zeros(matrices.shape)
 
 
-def _key_heads(channels: int, state: torch.Size) -> int:
+def count_key_heads(channels: int, state: Sequence[int]) -> int:
     *_, heads, value_size, key_size = state
     return (channels - heads * value_size) // (2 * key_size)
 
 
-def _terms(mixed: Tensor, projected: Tensor, a_log: Tensor, dt_bias: Tensor, state: torch.Size) -> _Terms:
+def _terms(mixed: Tensor, projected: Tensor, a_log: Tensor, dt_bias: Tensor, state: Sequence[int]) -> _Terms:
     *_, heads, value_size, key_size = state
-    key_heads = _key_heads(mixed.shape[1], state)
-    units = mixed[:, : 2 * key_heads * key_size].float().unflatten(1, (-1, key_size))
+    key_heads = count_key_heads(mixed.shape[1], state)
+    units = torch.unflatten(mixed[:, : 2 * key_heads * key_size].float(), 1, (-1, key_size))
     units = units * (units.square().sum(-1, keepdim=True) + UNIT_EPS).rsqrt()
     queries, keys = units.repeat_interleave(heads // key_heads, dim=1).chunk(2, dim=1)
-    values = mixed[:, 2 * key_heads * key_size :].float().unflatten(1, (heads, value_size))
+    values = torch.unflatten(mixed[:, 2 * key_heads * key_size :].float(), 1, (heads, value_size))
     b, a = projected[:, mixed.shape[1] + heads * value_size :][:, : 2 * heads].float().chunk(2, dim=1)
     return _Terms(queries * key_size**-0.5, keys, values, b.sigmoid(), -a_log.exp() * softplus(a + dt_bias))
 

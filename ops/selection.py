@@ -47,7 +47,7 @@ def compress_keys(
     _, per_page, size = keys.shape
     group = PAGE_TOKENS // per_page
     for slot, own, position in live_lanes(lanes, first_lane, batch):
-        heads = projected[own, -size - queries.shape[1] : -size].float().unflatten(1, (-1, size))
+        heads = torch.unflatten(projected[own, -size - queries.shape[1] : -size].float(), 1, (-1, size))
         queries[own] = rotated(normalized(heads, q_norm, eps), angles[own]).flatten(1)
         raw = projected[own, -size:]
         window = with_history(ring[slot, layer], raw, position)
@@ -74,6 +74,7 @@ def score_groups(
     batch: int,
     skipped: int,
     width: int,
+    prompt: bool,
 ) -> None:
     """The sum over heads of relu(query . key) / sqrt(size), for the closed groups of rows that have too many.
 
@@ -87,7 +88,7 @@ def score_groups(
         groups = torch.arange(int(closed[-1]))
         compressed = keys[_key_places(page_table[slot], groups, group, shift)].float()
         total = torch.zeros(len(closed), len(groups))
-        for head in queries[own].float().split(size, dim=1):
+        for head in torch.split(queries[own].float(), size, dim=1):
             total += (head @ compressed.T).relu_()
         written = scores[index, : len(closed), : len(groups)]
         written.copy_(torch.where((groups < closed[:, None]) & (closed[:, None] > budget), total * size**-0.5, written))

@@ -59,7 +59,7 @@ def norm_streams(
     if update is not None and gains is not None and injected is not None:
         inject(x, update, gains, count, injected)
         x = injected
-    out[:live] = normalized_streams(x[:live].unflatten(1, (streams, -1)), weight, eps).flatten(1)
+    out[:live] = normalized_streams(torch.unflatten(x[:live], 1, (streams, -1)), weight, eps).flatten(1)
 
 
 @op
@@ -72,6 +72,6 @@ def mix_streams(x: In, down: In, up: In, count: In, out: Out, gains: MaybeOut = 
     normed = x[:live].float()
     projected = normed @ down.float().T / streams
     low = torch.nn.functional.silu(projected[:, :rank]).to(up.dtype).float()
-    out[:live] = (torch.sigmoid(low @ up.float().T) * normed).unflatten(1, (streams, -1)).mean(1)
+    out[:live] = torch.unflatten(torch.sigmoid(low @ up.float().T) * normed, 1, (streams, -1)).mean(1)
     if gains is not None:
         gains[:live] = 2 * torch.sigmoid(projected[:, rank:])

@@ -1,35 +1,79 @@
 """Lowers attention. A round is split over stripes of the context and merged; a prompt is not split."""
 
 import math
+from typing import TypedDict
 
 from recipec.codegen import tiles
-from recipec.codegen.kernel import power_of_two
+from recipec.codegen.kernel import Constants, power_of_two
+from recipec.codegen.lower.rings import integers
 from recipec.codegen.site import Site, blocks, has_dependent_launch, lowers
 from recipec.ops import attention as ops
 from recipec.schema.buffers import ITEM_BYTES, PAGE_TOKENS
 
+MAX_STRIPES = 64
+
 _STRIPED_BLOCKS = 256  # that one lane should be able to keep busy: about two to each multiprocessor of a large card
-_MAX_STRIPES = 64
 _ROPE_HEADS = 16  # to a block
+_PARTIAL_ROPE_HEADS = 4
+_MERGED_BY_A_WARP = 2048  # values, at most
+
+
+class AttentionConstants(TypedDict):
+    dtype: str
+    heads: int
+    kv_heads: int
+    size: int
+    shift: int
+    scale: float
+    page_stride: int
+    gate_stride: int
+    first_gate: int
+
+
+def attention_constants(site: Site) -> AttentionConstants:
+    _, kv_heads, _, size = site["cache"]
+    return {
+        "dtype": site.buffers["cache"].dtype,
+        "heads": site["queries"][1] // size,
+        "kv_heads": kv_heads,
+        "size": size,
+        "shift": int(site.op.attributes.get("shift", 0)),
+        "scale": math.log2(math.e) / math.sqrt(size),
+        "page_stride": site.stride("cache"),
+        "gate_stride": site["gates"][1] if "gates" in site.buffers else 0,
+        "first_gate": int(site.op.attributes.get("first_gate", 0)),
+    }
+
+
+def prefetch_constants(site: Site, parameter: str, elements: int, wanted: bool) -> Constants:
+    """For a kernel that pulls runs of `elements` of a buffer into L2 while the launch before it still runs."""
+    line = tiles.LINE_BYTES // ITEM_BYTES[site.buffers[parameter].dtype]
+    lines = power_of_two(elements // line + 1) // 2
+    return {"prefetch_lines": lines if wanted and has_dependent_launch(site.target) else 0, "line": line}
 
 
 @lowers(ops.rope_angles)
 def rope_angles(site: Site) -> None:
-    site.launch("rope_angles", [site["out"][0]], warps=1, half=site["frequencies"][0])
+    shift = site.op.attributes.get("shift", 0)
+    site.launch("rope_angles", [site["out"][0]], warps=1, half=site["frequencies"][0], shift=shift)
 
 
 @lowers(ops.rope_store)
 def rope_store(site: Site) -> None:
     _, kv_heads, _, size = site["cache"]
-    capacity, columns = site["qkv"]
+    capacity, stride = site["qkv"]
+    heads, rotary = site["queries"][1] // size, site["angles"][1]
+    block = _ROPE_HEADS if rotary == size else _PARTIAL_ROPE_HEADS
     site.launch(
         "rope_store",
-        [capacity, blocks(columns // size, _ROPE_HEADS)],
+        [capacity, blocks(heads + 2 * kv_heads, block)],
         early=["count", "rows", "page_table", "angles"],
-        heads=columns // size - 2 * kv_heads,
+        heads=heads,
         kv_heads=kv_heads,
         size=size,
-        block=_ROPE_HEADS,
+        rotary=rotary,
+        stride=stride,
+        block=block,
         page_stride=site.stride("cache"),
         eps=site.op.attributes["eps"],
     )
@@ -37,45 +81,56 @@ def rope_store(site: Site) -> None:
 
 @lowers(ops.attention)
 def attention(site: Site) -> None:
-    _, kv_heads, _, size = site["cache"]
-    heads, dtype = site["queries"][1] // size, site.buffers["cache"].dtype
-    first_lane, batch, width = (int(site.op.attributes[name]) for name in ("first_lane", "batch", "width"))
     # In a round, page j belongs to stripe j mod stripes. A prompt's row walks its pages in order, however the prompt
     # is cut into chunks. Neither kind's arithmetic varies with the shape, so a row's bits do not depend on its company.
-    striped, capacity = not site.op.attributes["prompt"], batch * width
-    assert not (striped and first_lane), "the workspace is indexed by row, so the lanes of rounds must come first"
-    stripes = min(_MAX_STRIPES, power_of_two(blocks(_STRIPED_BLOCKS, kv_heads))) if striped else 1
-    tile = tiles.attention_tile(site.target, dtype, size, striped, width)
-    if striped:
-        site.reserve("partials", (capacity, heads, stripes, size), "float32")
-        site.reserve("shares", (capacity, heads, stripes), "float32")
-    lines = PAGE_TOKENS * size * ITEM_BYTES[dtype] // tiles.LINE_BYTES
+    if site.op.attributes["prompt"]:
+        attend_densely(site)
+        return
+    stripes = min(MAX_STRIPES, power_of_two(blocks(_STRIPED_BLOCKS, site["cache"][1])))
+    reserve_stripes(site, stripes)
+    attend_densely(site, stripes)
+    merge_stripes(site, stripes)
+
+
+def attend_densely(site: Site, stripes: int = 1, dense_below: int = 0) -> None:
+    """Unless `dense_below` is 0, rows from that position on are left out."""
+    constants, striped = attention_constants(site), not site.op.attributes["prompt"]
+    heads, kv_heads, size = constants["heads"], constants["kv_heads"], constants["size"]
+    batch, width = integers(site, "batch", "width").values()
+    tile = tiles.attention_tile(site.target, site.buffers["cache"].dtype, size, striped, width)
     site.launch(
         "attention",
-        [kv_heads * stripes, blocks(width * heads // kv_heads, tile.rows), batch],
+        [kv_heads * stripes, blocks(min(width, dense_below or width) * heads // kv_heads, tile.rows), batch],
+        prefetch_constants(site, "cache", PAGE_TOKENS * size, wanted=striped),
         warps=tile.warps,
         stages=tile.stages,
         early=["lanes", "page_table"],
-        scalars={"first_lane": first_lane},
-        dtype=dtype,
-        heads=heads,
-        kv_heads=kv_heads,
-        size=size,
+        scalars=integers(site, "first_lane"),
         stripes=stripes,
         striped=striped,
+        dense_below=dense_below,
         tile_rows=tile.rows,
-        scale=math.log2(math.e) / math.sqrt(size),
-        page_stride=site.stride("cache"),
-        prefetch_lines=power_of_two(lines + 1) // 2 if striped and has_dependent_launch(site.target) else 0,
-        line=tiles.LINE_BYTES // ITEM_BYTES[dtype],
+        **constants,
     )
-    if striped:
-        site.launch(
-            "merge_stripes",
-            [heads, capacity],
-            early=["count", "rows"],
-            scalars={"batch": batch},
-            heads=heads,
-            size=size,
-            stripes=stripes,
-        )
+
+
+def reserve_stripes(site: Site, stripes: int) -> None:
+    first_lane, batch, width = integers(site, "first_lane", "batch", "width").values()
+    assert not first_lane, "the workspace is indexed by row, so the lanes of rounds must come first"
+    size = site["cache"][-1]
+    shape = (batch * width, site["queries"][1] // size, stripes)
+    site.reserve("partials", (*shape, size), "float32")
+    site.reserve("shares", shape, "float32")
+
+
+def merge_stripes(site: Site, stripes: int) -> None:
+    capacity, heads, _, size = site["partials"]
+    site.launch(
+        "merge_stripes",
+        [heads, capacity],
+        warps=max(4, power_of_two(stripes) * power_of_two(size) // _MERGED_BY_A_WARP),
+        early=["count", "rows"],
+        scalars=integers(site, "batch"),
+        stripes=stripes,
+        **attention_constants(site),
+    )

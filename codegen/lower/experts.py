@@ -1,1 +1,72 @@
-"""Mixtures of experts."""
+"""Lowers the mixture of experts. Sorted or not, a pair is multiplied by the same loop, and gets the same bits."""
+
+from recipec.codegen import tiles
+from recipec.codegen.kernel import power_of_two
+from recipec.codegen.lower.product import product_of, ready_loop, routed_constants
+from recipec.codegen.site import Site, blocks, lowers
+from recipec.ops import experts
+
+_SORT_BLOCK = 2048  # pairs
+_SUM_COLUMNS = 1024
+
+
+@lowers(experts.route)
+def route(site: Site) -> None:
+    capacity, picks = site["chosen"]
+    site.launch(
+        "route",
+        [capacity],
+        warps=1,  # so that no turn of the selection needs a barrier
+        early=["count"],
+        experts=site.op.attributes["experts"],
+        renormalized=site.op.attributes["renormalized"],
+        picks=picks,
+        logit_columns=site["logits"][1],
+        share_columns=site["shares"][1],
+    )
+
+
+@lowers(experts.sort_pairs)
+def sort_pairs(site: Site) -> None:
+    capacity, picks = site["chosen"]
+    block = min(_SORT_BLOCK, power_of_two(capacity * picks))
+    site.launch("sort_pairs", site["sizes"], capacity=capacity, picks=picks, block=block)
+
+
+@lowers(experts.expert_linear)
+def expert_linear(site: Site) -> None:
+    shape = product_of(site.op, site.buffers)
+    tile = tiles.product_tile(site.target, site.buffers["x"].dtype, shape)
+    constants = ready_loop(site, shape, tile)
+    pairs, column_tiles = shape.rows * shape.picks, blocks(shape.outputs, tile.columns)
+    # Each expert's last tile may hold a single pair.
+    row_tiles = min(pairs, (pairs + shape.experts * (tile.rows - 1)) // tile.rows)
+    site.launch(
+        "expert_linear",
+        [column_tiles, row_tiles] if shape.grouped else [pairs, column_tiles],
+        constants,
+        warps=tile.warps,
+        stages=tile.stages,
+        contract=False,
+        early=[] if shape.grouped else ["count", "chosen", "weight"],
+        experts=shape.experts,
+        picks=shape.picks,
+        capacity=shape.rows,
+    )
+
+
+@lowers(experts.sum_experts)
+def sum_experts(site: Site) -> None:
+    capacity, outputs = site["out"]
+    columns = min(_SUM_COLUMNS, power_of_two(outputs))
+    rows = _SUM_COLUMNS // columns
+    site.launch(
+        "sum_experts",
+        [blocks(capacity, rows), blocks(outputs, columns)],
+        routed_constants(site),
+        contract=False,
+        early=["count"],
+        outputs=outputs,
+        tile_rows=rows,
+        tile_columns=columns,
+    )

@@ -1,51 +1,113 @@
-"""Lowers the product. Every tile walks K from start to end in one accumulator, so all tiles give a row equal bits."""
+"""Lowers the product. Every tile of a weight walks K in the same order, so all of them give a row equal bits."""
 
 import math
+from collections.abc import Mapping
 
 from recipec.codegen import tiles
+from recipec.codegen.kernel import Constants, power_of_two
+from recipec.codegen.matrices import layout_of, matrix_constants, matrix_shape
 from recipec.codegen.site import Site, blocks, has_dependent_launch, lowers
+from recipec.codegen.tiles import Product, ProductTile
 from recipec.ops import product
-from recipec.schema.buffers import ITEM_BYTES
+from recipec.schema.buffers import ITEM_BYTES, Buffer
+from recipec.schema.errors import RecipeError
+from recipec.schema.program import Op
+from recipec.schema.targets import capability
 
 _ROW_TILE_GROUP = 16  # row tiles that run side by side, so that their inputs stay in L2 while the weight streams by
 _SUMS_IN_PRODUCT = 32  # rows; a taller tile has no registers for the partial sums of squares
+_SQUARES_PER_THREAD = 128  # the same limit, for the blocks of a warp or two that packed weights have
 _SUM_ROWS = 16
+_ORDER_ROWS = 32
+_WARP_GROUP_MMA = (9, 10)  # the major capabilities whose tall tiles do not use mma.sync
+_REGROUPED = {"plain": 1, "nvfp4": 4, "mxfp8": 4, "fp8": 2}  # half of Triton's kWidth: see `as_operand` in multiply.j2
+_INPUT_MULTIPLE = {"plain": 1, "nvfp4": 16, "mxfp8": 32, "fp8": 4}  # a scale's columns, or a word's
+
+
+def product_of(op: Op, buffers: Mapping[str, Buffer]) -> Product:
+    """Of a `linear` or an `expert_linear`, given its buffers by parameter."""
+    site = Site(op, op.name, "", dict(buffers), {})
+    (rows, inputs), layout = matrix_shape(site), layout_of(site)
+    if inputs % _INPUT_MULTIPLE[layout]:
+        raise RecipeError(
+            f"{buffers['weight'].name} has {inputs} columns, and a GPU needs a multiple of "
+            f"{_INPUT_MULTIPLE[layout]} in the {layout} layout"
+        )
+    if "chosen" not in buffers:
+        return Product(site["x"][0], rows, inputs, layout)
+    (capacity, picks), experts = site["chosen"], int(op.attributes["experts"])
+    return Product(capacity, rows // experts, inputs, layout, experts, picks, grouped="members" in buffers)
+
+
+def ready_loop(site: Site, shape: Product, tile: ProductTile) -> Constants:
+    """The constants of `multiply.j2`. A tall tile of a packed weight gets a launch before it that orders its inputs."""
+    dtype, tall = site.buffers["x"].dtype, tile.rows >= tiles.TALL_ROWS
+    item_bytes = ITEM_BYTES[site.buffers["weight"].dtype]
+    prefetch = tile.prefetch if has_dependent_launch(site.target) else 0
+    row_bytes = site["weight"][1] * item_bytes
+    if shape.weight_left:
+        prefetch_lines = blocks(min(prefetch, row_bytes) // shape.slices, tiles.LINE_BYTES)
+    else:
+        prefetch_lines = prefetch // tiles.LINE_BYTES if prefetch <= row_bytes else 0
+    constants = matrix_constants(site) | {
+        "dtype": dtype,
+        "outputs": shape.outputs,
+        "gated": site.op.attributes.get("gated", False),
+        "inputs_per_row": site["x"][0] // shape.rows,
+        "tile_rows": tile.rows,
+        "tile_columns": tile.columns,
+        "tile_depth": tile.depth,
+        "tile_stages": tile.stages,
+        "slices": shape.slices,
+        "abreast": shape.abreast(tile),
+        "regrouped": 1 if tall and capability(site.target) // 10 in _WARP_GROUP_MMA else _REGROUPED[shape.layout],
+        "streamed": shape.rows <= tile.rows,
+        "prefetch_lines": prefetch_lines,
+        "line": tiles.LINE_BYTES // item_bytes,
+    }
+    if tall and shape.layout != "plain":
+        steps = blocks(shape.inputs, tiles.SCALED_DEPTH)
+        constants["ordered_columns"] = steps * tiles.SCALED_DEPTH
+        site.reserve("ordered", (site["x"][0], steps * tiles.SCALED_DEPTH), dtype)
+        grid = [blocks(site["x"][0], _ORDER_ROWS), steps]
+        site.launch("order_inputs", grid, constants | {"tile_rows": _ORDER_ROWS, "slices": 1})
+    return constants
+
+
+def routed_constants(site: Site) -> Constants:
+    """For `routed.j2`."""
+    capacity, share_columns = site["shares"]
+    return {"picks": site["routed"][0] // capacity, "share_columns": share_columns}
 
 
 @lowers(product.linear)
 def linear(site: Site) -> None:
-    capacity, (outputs, inputs), dtype = site["x"][0], site["weight"], site.buffers["weight"].dtype
-    tile = tiles.product_tile(site.target, dtype, capacity, outputs, inputs)
+    shape = product_of(site.op, site.buffers)
+    tile = tiles.product_tile(site.target, site.buffers["x"].dtype, shape)
     groups, square_rows = 0, 0
     if "squares" in site.buffers:
         groups, square_rows = site["squares"]
-        if tile.rows > _SUMS_IN_PRODUCT:
+        crowded = shape.weight_left and power_of_two(groups) * tile.rows > _SQUARES_PER_THREAD * 32 * tile.warps
+        if tile.rows > _SUMS_IN_PRODUCT or crowded:
             site.reserve("totals", (square_rows,), "float32")
             grid = [square_rows // _SUM_ROWS]
             site.launch("sum_squares", grid, groups=groups, square_rows=square_rows, block=_SUM_ROWS)
     if "out_squares" in site.buffers:
         square_rows = site["out_squares"][1]
-    row_tiles = blocks(capacity, tile.rows)
+    constants = ready_loop(site, shape, tile) | (routed_constants(site) if "routed" in site.buffers else {})
+    row_tiles = blocks(shape.rows, tile.rows)
     group = math.gcd(row_tiles, _ROW_TILE_GROUP) if row_tiles > _ROW_TILE_GROUP else row_tiles
-    row_bytes = inputs * ITEM_BYTES[dtype]
-    prefetch = tile.prefetch if has_dependent_launch(site.target) and tile.prefetch <= row_bytes else 0
     site.launch(
         "linear",
-        [group, blocks(outputs, tile.columns), row_tiles // group],
+        [group, blocks(shape.outputs, tile.columns), row_tiles // group],
+        constants,
         warps=tile.warps,
         stages=tile.stages,
         contract=False,  # whether an epilogue is contracted could differ from tile to tile
         early=["count", "weight"],
-        dtype=dtype,
-        outputs=outputs,
-        inputs=inputs,
-        tile_rows=tile.rows,
-        tile_columns=tile.columns,
-        tile_depth=tile.depth,
-        streamed=row_tiles == 1,
-        prefetch_lines=prefetch // tiles.LINE_BYTES,
-        line=tiles.LINE_BYTES // ITEM_BYTES[dtype],
-        gated=site.op.attributes.get("gated", False),
+        weight_left=shape.weight_left,
+        out_columns=site["out"][1],
+        first_column=site.op.attributes.get("first_column", 0),
         eps=site.op.attributes.get("eps"),
         groups=groups,
         square_rows=square_rows,

@@ -1,8 +1,6 @@
 """Lowers the ops that look back through a ring, and gives other lowerings what the macros of rings.j2 need."""
 
-from typing import TypedDict
-
-from recipec.codegen.kernel import power_of_two
+from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.site import Site, blocks, lowers
 from recipec.ops import rings as ops
 from recipec.schema.records import MAX_WIDTH
@@ -12,13 +10,7 @@ _TILE_COLUMNS = 128
 _RECALL_COLUMNS = 1024
 
 
-class RingConstants(TypedDict):
-    entries: int
-    ring_columns: int
-    ring_stride: int
-
-
-def ring_constants(site: Site) -> RingConstants:
+def ring_constants(site: Site) -> Constants:
     _, entries, columns = site["ring"]
     return {"entries": entries, "ring_columns": columns, "ring_stride": site.stride("ring")}
 
@@ -37,6 +29,7 @@ def look_back(site: Site) -> None:
     site.launch(
         "look_back",
         [blocks(columns, _TILE_COLUMNS), blocks(width, tile_rows), batch],
+        ring_constants(site),
         contract=False,  # the same bits in every tile
         early=["lanes", "weight"] if convolves else ["lanes"],
         scalars=integers(site, "layer", "first_lane"),
@@ -46,7 +39,6 @@ def look_back(site: Site) -> None:
         tile_rows=tile_rows,
         kept_rows=power_of_two(min(width, entries)),
         block=_TILE_COLUMNS,
-        **ring_constants(site),
     )
 
 
@@ -56,7 +48,7 @@ def recall_previous(site: Site) -> None:
     site.launch(
         "recall_previous",
         [capacity, blocks(columns, _RECALL_COLUMNS)],
+        ring_constants(site),
         scalars=integers(site, "layer"),
         block=_RECALL_COLUMNS,
-        **ring_constants(site),
     )

@@ -1,1 +1,130 @@
-"""Sparse attention."""
+"""Lowers sparse attention and its selector. Grids depend on the shape; tiles, which settle the bits, do not."""
+
+from recipec.codegen import tiles
+from recipec.codegen.kernel import power_of_two
+from recipec.codegen.lower import attention
+from recipec.codegen.lower.rings import integers, ring_constants
+from recipec.codegen.site import Site, blocks, lowers
+from recipec.ops import selection as ops
+from recipec.schema.buffers import PAGE_TOKENS
+from recipec.schema.records import MAX_WIDTH
+
+_SCORED_GROUPS = 64  # to a tile
+_SCORED_PAIRS = 128  # (row, head) pairs to a tile, at most
+_SCORE_STAGES = 3
+# Blocks stride over a row's groups, so a short text in a long context leaves few of them idle.
+_SCORE_BLOCKS = 512
+_SCORE_SPLITS = (32, 256)  # of one row's groups: the fewest and the most
+
+# Scores to a tile, and warps. A round has a block to a row and little else to run; the choice is exact with any tile.
+_ROUND_CHOICE = (4096, 16)
+_PROMPT_CHOICE = (1024, 4)
+
+
+@lowers(ops.compress_keys)
+def compress_keys(site: Site) -> None:
+    per_page, size = site["keys"]
+    batch, width = integers(site, "batch", "width").values()
+    site.launch(
+        "compress_keys",
+        [width, batch],
+        ring_constants(site),
+        early=["lanes", "page_table", "frequencies", "q_norm", "k_norm"],
+        scalars=integers(site, "layer", "first_lane"),
+        heads=site["queries"][1] // size,
+        size=size,
+        rotary=site["angles"][1],
+        group=PAGE_TOKENS // per_page,
+        shift=site.op.attributes["shift"],
+        eps=site.op.attributes["eps"],
+        stride=site["projected"][1],
+        page_stride=site.stride("keys"),
+    )
+
+
+@lowers(ops.score_groups)
+def score_groups(site: Site) -> None:
+    per_page, size = site["keys"]
+    batch, width, groups = site["scores"]
+    heads, dtype, prompt = site["queries"][1] // size, site.buffers["keys"].dtype, site.op.attributes["prompt"]
+    tile_heads = max(2, power_of_two(heads))  # a product needs 16 columns
+    most_tokens = max(1, _SCORED_PAIRS // tile_heads)
+    tile_tokens = most_tokens if prompt and dtype != "float32" else min(MAX_WIDTH, most_tokens)
+    token_tiles, (fewest, most) = blocks(width, tile_tokens), _SCORE_SPLITS
+    splits = min(max(fewest, _SCORE_BLOCKS // (batch * token_tiles)), most, blocks(groups, _SCORED_GROUPS))
+    site.launch(
+        "score_groups",
+        [splits, token_tiles, batch],
+        attention.prefetch_constants(site, "keys", size, wanted=not prompt),
+        stages=1 if dtype == "float32" else _SCORE_STAGES,
+        early=["lanes", "page_table"],
+        scalars=integers(site, "first_lane", "skipped", "width"),
+        dtype=dtype,
+        heads=heads,
+        size=size,
+        group=PAGE_TOKENS // per_page,
+        groups=groups,
+        budget=site.op.attributes["budget"],
+        shift=site.op.attributes["shift"],
+        tile_groups=_SCORED_GROUPS,
+        tile_heads=tile_heads,
+        tile_tokens=tile_tokens,
+        page_stride=site.stride("keys"),
+    )
+
+
+@lowers(ops.choose_groups)
+def choose_groups(site: Site) -> None:
+    batch, width, groups = site["scores"]
+    budget = site["chosen"][1]
+    tile, warps = _PROMPT_CHOICE if width > MAX_WIDTH else _ROUND_CHOICE
+    tile = max(min(tile, power_of_two(groups)), power_of_two(budget))
+    assert tile < 2**15, "a tile's counts must fit half a word"
+    site.launch(
+        "choose_groups",
+        [width, batch],
+        warps=warps,
+        early=["lanes"],
+        scalars=integers(site, "first_lane", "skipped"),
+        group=site.op.attributes["group"],
+        shift=site.op.attributes["shift"],
+        groups=groups,
+        budget=budget,
+        tile=tile,
+    )
+
+
+@lowers(ops.sparse_attention)
+def sparse_attention(site: Site) -> None:
+    constants, striped = attention.attention_constants(site), not site.op.attributes["prompt"]
+    batch, width, group = integers(site, "batch", "width", "group").values()
+    budget, size, reuses = site["chosen"][1], constants["size"], "chosen_lanes" in site.buffers
+    assert striped or not reuses, "only the rows of a round can reuse a selection"
+    tile = tiles.sparse_tile(site.target, site.buffers["cache"].dtype, size, striped)
+    # In a round, tile j of what a row sees belongs to stripe j mod stripes, which as a rule gives a block one tile.
+    stripes, dense_below = 1, 0
+    if striped:
+        stripes = min(attention.MAX_STRIPES, blocks((budget + 1) * group + MAX_WIDTH, tile.entries))
+        attention.reserve_stripes(site, stripes)
+    else:  # a prompt's first rows drop nothing, and the dense kernel reads each page once for many of them
+        dense_below = (budget + 1) * group - 1 + constants["shift"]
+        attention.attend_densely(site, dense_below=dense_below)
+    site.launch(
+        "sparse_attention",
+        [constants["kv_heads"] * stripes, width, batch],
+        attention.prefetch_constants(site, "cache", size, wanted=striped),
+        warps=tile.warps,
+        stages=tile.stages,
+        early=["lanes", "page_table", *(["chosen"] if striped else []), *(["chosen_lanes"] if reuses else [])],
+        scalars=integers(site, "first_lane"),
+        group=group,
+        budget=budget,
+        stripes=stripes,
+        striped=striped,
+        dense_below=dense_below,
+        tile_rows=max(16, power_of_two(constants["heads"] // constants["kv_heads"])),
+        tile_entries=tile.entries,
+        **constants,
+    )
+    if striped:
+        attention.merge_stripes(site, stripes)

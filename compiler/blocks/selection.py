@@ -86,6 +86,7 @@ class Selector:
                     budget=shape.budget,
                     shift=self._shift,
                     width=width,
+                    prompt=lanes.prompt,
                     **operands,
                     **part,
                 )

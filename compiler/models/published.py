@@ -80,8 +80,8 @@ class Published(BaseModel):
 
 
 class PublishedExperts(BaseModel):
-    num_experts: int = Field(0, ge=0, le=4096)
-    num_experts_per_tok: int = Field(1, gt=0, le=64)
+    num_experts: int = Field(default=0, ge=0, le=4096)
+    num_experts_per_tok: int = Field(default=1, gt=0, le=64)
     moe_intermediate_size: Size = 1
     shared_expert_intermediate_size: NonNegativeInt = 0
     norm_topk_prob: bool = True

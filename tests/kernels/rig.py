@@ -92,6 +92,16 @@ class Lockstep:
         if check:
             self._compare(op, buffers)
 
+    def run_kernels(self, program):
+        """Runs every launch from the reference's memory, and returns a function from a buffer to its values."""
+        self._watched = list(self._sizes)
+        self.kernels.load(program)
+        self._transfer(self.reference, self.kernels)
+        self.kernels.launch(program.name, 0)
+        self.kernels.wait(0)
+        self._transfer(self.kernels, self._copy)
+        return self._copy.view
+
     def _transfer(self, source, destination):
         for arena in self._watched:
             destination.write(arena, 0, source.memory(arena, 0, self._sizes[arena]))
@@ -154,8 +164,8 @@ class Case:
         for buffer, values in self._given.items():
             device.view(buffer).copy_(values)
 
-    def check(self):
-        """Checks every op, and returns a function from a buffer to the reference's final values."""
+    def check(self, kernels_only=False):
+        """Checks every op, and returns a function from a buffer to the reference's final values, or the kernels'."""
         target = INTERPRETED if self.where == "interpreter" else local_target()
         sources = {target: {}}
         program = finish("case", self.graph, sources)
@@ -171,6 +181,8 @@ class Case:
         try:
             lockstep = Lockstep(kernels, arenas, blocks, list(self.graph.storage.buffers.values()))
             self.write_inputs(lockstep.reference)
+            if kernels_only:
+                return lockstep.run_kernels(program)
             for index in range(len(program.ops)):
                 lockstep.run(program, index)
         finally:

@@ -1,0 +1,142 @@
+"""Hyperconnections: the ops against transformers, and the kernels against the ops."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from transformers.models.qwen4_exp.configuration_qwen4_exp import Qwen4ExpTextConfig
+from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextGatedResidual
+
+from recipec import ops
+from recipec.compiler import fusion
+from recipec.compiler.blocks import Blocks, streams
+from recipec.compiler.models.shapes import StreamShape
+from recipec.compiler.programs import finish
+from recipec.compiler.rows import Lanes, Rows
+from tests.kernels.rig import Case, assert_agree
+from tests.kernels.test_layers import needs_gpu
+
+EPS = 1e-6
+TINY = StreamShape(4, 16)
+
+
+def blocks_of(case, capacity, live):
+    """These blocks ask only how many rows there are."""
+    table = case.given("rows", torch.zeros(capacity, 1, dtype=torch.int32))
+    return Blocks(case.graph, Rows(table, table, case.given("count", [live]), (Lanes(1, capacity),)), "net")
+
+
+def activations(case, name, values, capacity):
+    padding = torch.full((capacity - len(values), values.shape[1]), torch.nan)
+    return case.given(name, torch.cat([values, padding]))
+
+
+def give_mixer(case, scope, hidden, shape, final=False):
+    columns = shape.streams * hidden
+    outputs = shape.rank + (0 if final else shape.streams)
+    weights = {
+        "norm": 1 + case.noise(columns, scale=0.3),
+        "down": case.noise(outputs, columns, scale=shape.streams * columns**-0.5),
+        "up": case.noise(columns, shape.rank, scale=2 * shape.rank**-0.5),
+    }
+    for name, values in weights.items():
+        case.given(f"net.{scope}.{name}", values, dtype="float32" if name == "norm" else None)
+    return weights
+
+
+def two_mixers(backend, capacity, live, hidden, shape, fused, seam=False):
+    """A mixer whose block is the identity, then a final one. The first rows are the same at every `live`."""
+    case = Case(backend)
+    needs_gpu(case, hidden > 1000)
+    net = blocks_of(case, capacity, live)
+    weights = [give_mixer(case, "first", hidden, shape), give_mixer(case, "final", hidden, shape, final=True)]
+    sizes = torch.logspace(-1, 1, shape.streams).repeat_interleave(hidden)  # so that one mean for all would show
+    values = torch.cat([case.noise(1, len(sizes)) for _ in range(live)]) * sizes
+    residual = activations(case, "residual", values, capacity)
+    mixed = streams.mix(net.within("first"), residual, shape, EPS)
+    injected = streams.inject(net, residual, mixed.x, mixed)
+    final = streams.mix(net.within("final"), injected, shape, EPS)
+    assert final.gains is None
+    out = case.graph.result("out", (capacity, (shape.streams + 1) * hidden), case.dtype)
+    case.graph.emit(ops.streams.join_rows, x=injected, y=final.x, count=net.rows.count, out=out)
+    if seam:
+        case.graph.seams.add(injected.name)
+    if fused:
+        fusion.fuse(case.graph)
+    return case, weights, values, out
+
+
+def reference_mixer(weights, hidden, shape):
+    config = Qwen4ExpTextConfig(hidden_size=hidden, hc_count=shape.streams, hc_lowrank=shape.rank, rms_norm_eps=EPS)
+    mixer = Qwen4ExpTextGatedResidual(config, use_combine=len(weights["down"]) > shape.rank).requires_grad_(False)
+    mixer.hc_norm.weight.copy_(weights["norm"] - 1)
+    mixer.input_mix_weight_down.weight.copy_(weights["down"][: shape.rank])
+    mixer.input_mix_weight_up.weight.copy_(weights["up"])
+    if mixer.block_inject_weight:
+        mixer.block_inject_weight.weight.copy_(weights["down"][shape.rank :])
+    return mixer
+
+
+@pytest.mark.parametrize(
+    ("capacity", "live", "hidden", "shape", "fused"),
+    [
+        (1, 1, 64, TINY, True),
+        (16, 9, 64, TINY, False),
+        (8, 5, 40, StreamShape(3, 72), True),  # no size is a multiple of a tile
+        (40, 34, 40, StreamShape(3, 72), True),
+        (192, 70, 64, TINY, True),  # a tile of padding
+        (1, 1, 2560, StreamShape(4, 320), True),
+        (32, 27, 2560, StreamShape(4, 320), False),
+        (516, 300, 2560, StreamShape(4, 320), True),
+        (2048, 1100, 2560, StreamShape(4, 320), True),
+    ],
+)
+def test_mixers_match_transformers(backend, capacity, live, hidden, shape, fused):
+    case, weights, values, out = two_mixers(backend, capacity, live, hidden, shape, fused)
+    result = case.check()(out)
+    assert result[live:].isnan().all()
+    if case.dtype == "float32":
+        first, final = (reference_mixer(each, hidden, shape) for each in weights)
+        x, residual, gains = first(values)
+        residual = residual + (gains[:, :, None] * x[:, None]).flatten(1)
+        assert_agree(result[:live, :-hidden], residual, "float32", "the residual")
+        assert_agree(result[:live, -hidden:], final(residual), "float32", "the final mix")
+
+
+@pytest.mark.parametrize(("seam", "launches"), [(False, 7), (True, 8)])
+def test_an_injection_joins_the_next_norm_except_at_a_seam(seam, launches):
+    case, *_ = two_mixers(("cpu", "bfloat16"), 8, 8, 64, TINY, fused=True, seam=seam)
+    program = finish("case", case.graph, {"sm_90": {}})
+    assert len(program.launches["sm_90"]) == launches
+    assert all(launch.dependent for launch in program.launches["sm_90"][1:])
+
+
+def test_a_final_mixer_over_other_rows_keeps_its_own_norm():
+    case = Case(("cpu", "float32"))
+    net = blocks_of(case, 4, 3)
+    give_mixer(case, "first", 64, TINY)
+    residual = activations(case, "residual", case.noise(3, 256), 4)
+    mixed = streams.mix(net.within("first"), residual, TINY, EPS)
+    fewer = replace(net, rows=replace(net.rows, count=case.given("fewer", [1])))
+    streams.mix(fewer.within("first"), streams.inject(net, residual, mixed.x, mixed), TINY, EPS)
+    fusion.fuse(case.graph)
+    assert "inject" in [op.name for op in case.graph.ops]
+
+
+@pytest.mark.parametrize("live", [0, 3])
+@pytest.mark.parametrize("hidden", [40, 2560])
+def test_spreading_and_feeding_back(backend, hidden, live):
+    case = Case(backend)
+    needs_gpu(case, hidden > 1000)
+    net, shape = blocks_of(case, 5, live), StreamShape(3, 16)
+    residual = activations(case, "residual", case.noise(live, 3 * hidden), 5)
+    embedding = activations(case, "embedding", case.noise(live, hidden), 5)
+    weight = case.given("net.hidden", case.noise(hidden, hidden, scale=hidden**-0.5))
+    fed = streams.feed_back(net, residual, embedding, shape, "hidden")
+    joined = streams.join(net, streams.spread(net, embedding, shape), fed)
+    view = case.check()
+    copies, fed = view(joined)[:live].float().view(live, 2, 3, hidden).unbind(1)
+    added = view(embedding)[:live, None].float()
+    assert torch.equal(copies, added.expand_as(copies))
+    expected = view(residual)[:live].float().view(live, 3, hidden) @ view(weight).float().T + added
+    assert_agree(fed, expected, case.dtype, "the feedback")
