@@ -29,34 +29,14 @@ from benchmarks.engines import (
     read_recipe,
     run,
 )
+from benchmarks.floors import copy_rate, weight_bytes
 from benchmarks.peers import serve_timings
 from recipec.runtime.bundle import Bundle
 from recipec.schema.arena_check import live_peak
+from recipec.schema.manifest import Entry
 
 RECIPEC = [sys.executable, "-m", "recipec"]
 DECODED_TOKENS = 128
-
-
-def copy_rate() -> float:
-    """Bytes read and written per second."""
-    source = torch.randint(255, (4 << 30,), dtype=torch.uint8, device="cuda")
-    target, (begin, end) = torch.empty_like(source), (torch.cuda.Event(enable_timing=True) for _ in range(2))
-
-    def seconds() -> float:
-        begin.record()
-        target.copy_(source)
-        end.record()
-        end.synchronize()
-        return begin.elapsed_time(end) / 1000
-
-    return 2 * len(source) / median_of(15, seconds)
-
-
-def step_bytes(bundle: Bundle) -> int:
-    """Of the matrices that a decode step reads whole. An embedding counts only if it is also the head."""
-    program = bundle.program(next(entry for entry in bundle.manifest.catalog if entry.kind == "decode"))
-    read = {op.reads["weight"] for op in program.ops if op.name == "linear"}
-    return sum(buffer.size for buffer in bundle.manifest.buffers if buffer.name in read)
 
 
 def compile_seconds(recipe: Path, output: Path, cache: Path | None = None) -> float:
@@ -102,7 +82,7 @@ def report_model(size: str, path: Path, peer: Connection, rate: float) -> None:
     their_prefill = theirs("prefill", 7)
     with open_engine(path, adaptive=False) as engine:
         wide = median_of(3, lambda: run(engine, copied, COPYING, DECODED_TOKENS).round_seconds(drafts=7))
-    weights = step_bytes(Bundle.open(path))
+    weights = weight_bytes(Bundle.open(path), Entry("decode", speculation=False))
     print(f"{size} decode: {step * 1e3:.3f} ms, {weights / 1e9:.2f} GB, {weights / step / rate:.1%} of the copy rate")
     print(f"{size} decode with top-p alone, on flat logits: {top_p * 1e3:.3f} ms")
     print(f"{size} round with 7 copied drafts: {wide * 1e3:.3f} ms, {wide / step:.3f} steps")

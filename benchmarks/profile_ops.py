@@ -28,8 +28,9 @@ def report(path: Path, drafts: int, prompt_tokens: int, prefill: bool) -> None:
         entry = Entry("speculative" if drafts else "decode", 1, drafts + 1, speculation=bool(drafts))
     program = bundle.program(entry)
     launches = program.launches[local_target()]
-    request = (random_prompt(prompt_tokens, 10, 12), COPYING) if drafts else (random_prompt(prompt_tokens), POLICY)
-    with open_engine(path, draft_tokens=drafts, adaptive=False) as engine:
+    copying = drafts and bundle.manifest.serving.drafter == "copy"
+    request = (random_prompt(prompt_tokens, 10, 12), COPYING) if copying else (random_prompt(prompt_tokens), POLICY)
+    with open_engine(path, draft_tokens=drafts, adaptive=False, gpu_memory=0.9) as engine:
         run(engine, *request, tokens=2)
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
             for _ in range(3 if prefill else 1):
@@ -43,12 +44,12 @@ def report(path: Path, drafts: int, prompt_tokens: int, prefill: bool) -> None:
     costs: dict[str, list[float]] = defaultdict(list)
     for offset, launch in enumerate(launches):
         weight = program.ops[launch.op].reads.get("weight", "")
-        label = f"{symbols[offset]} {re.sub(r'.*[.]', '', weight)}"
+        label = f"{symbols[offset]} {re.sub(r'^target[.](layers[.][0-9]+[.])?', '', weight)}"
         edges = [(kernels[start + offset].time_range, kernels[start + offset - 1].time_range) for start in starts]
         costs[label].append(statistics.median(own.end - (before.end if offset else own.start) for own, before in edges))
     print(f"{bundle.manifest.name} {entry.name}: {sum(map(sum, costs.values())):.0f} us in {len(launches)} launches")
     for label, each in sorted(costs.items(), key=lambda item: -sum(item[1])):
-        print(f"  {label:<26}{len(each):>4} x {statistics.mean(each):>7.1f} = {sum(each):>8.1f} us")
+        print(f"  {label:<44}{len(each):>4} x {statistics.mean(each):>7.1f} = {sum(each):>8.1f} us")
 
 
 def main() -> None:

@@ -17,7 +17,8 @@ import numpy as np
 
 from recipec.codegen import tiles
 from recipec.codegen.build import build_kernels, compile_all
-from recipec.codegen.tiles import ProductTile
+from recipec.codegen.lower.product import product_of
+from recipec.codegen.tiles import Product, ProductTile
 from recipec.compiler import fusion, programs
 from recipec.compiler.graph import Graph
 from recipec.compiler.models import open_model
@@ -34,27 +35,41 @@ from recipec.schema.manifest import Entry
 from recipec.schema.program import Program
 from recipec.schema.targets import SHARED_KIB
 
-LAYERS = 6
+# Enough layers for two with attention in a hybrid model, and an n-gram table that is quick to fill.
+CUT = {"num_hidden_layers": 8, "ngram_vocab_size_base": 1000}
 CONTEXT = 512  # tokens before a round's rows
+PREFETCHES = (0, 256, 512, 1024, 2048, 4096)
 GAIN = 0.999  # a candidate must beat the best by this factor, or it is noise
 
 
-def candidates(rows: int, target: str) -> Iterator[ProductTile]:
+def candidates(product: Product, target: str) -> Iterator[ProductTile]:
+    """All of them give a row the bits that the default tile does."""
+    default = tiles.product_tile(target, "bfloat16", product)
+    for tile in _left_tiles(product, default) if product.weight_left else _plain_tiles(product.rows):
+        buffers = tile.stages - (tile.rows < tiles.TALL_ROWS)  # one fewer without wgmma
+        if product.suits(tile) and product.stage_bytes(tile) * buffers <= SHARED_KIB[target] * 1024:
+            yield tile
+
+
+def _plain_tiles(rows: int) -> list[ProductTile]:
     if rows <= 64:
         shapes = itertools.product([max(16, rows)], [16, 32, 64, 128], [128, 256, 512], [2, 4], [3, 4, 5, 6])
-        found = [ProductTile(*shape, prefetch=1024) for shape in shapes if shape[1] * shape[2] >= 4096]
-    else:
-        shapes = itertools.product([64, 128, 256], [32, 64, 128, 256], [64, 128], [4, 8], [3, 4, 5])
-        found = [
-            ProductTile(*shape)
-            for shape in shapes
-            if shape[0] <= rows and 512 <= shape[0] * shape[1] / shape[3] <= 4096
-        ]
-        found = [tile for tile in found if rows < 1024 or tile.rows * tile.columns >= 128 * 128]
-    for tile in found:
-        buffers = tile.stages - (tile.rows < 64)  # one fewer without wgmma
-        if tile.shared_bytes // tile.stages * buffers <= SHARED_KIB[target] * 1024:
-            yield tile
+        return [ProductTile(*shape, prefetch=1024) for shape in shapes if shape[1] * shape[2] >= 4096]
+    shapes = itertools.product([64, 128, 256], [32, 64, 128, 256], [64, 128], [4, 8], [3, 4, 5])
+    found = [ProductTile(*shape) for shape in shapes if shape[0] <= rows]
+    found = [tile for tile in found if 512 <= tile.rows * tile.columns / tile.warps <= 4096]
+    return [tile for tile in found if rows < 1024 or tile.rows * tile.columns >= 128 * 128]
+
+
+def _left_tiles(product: Product, default: ProductTile) -> list[ProductTile]:
+    if default.rows >= tiles.TALL_ROWS:
+        heights = sorted({max(tiles.TALL_ROWS, default.rows // 2), default.rows, min(256, 2 * default.rows)})
+        shapes = itertools.product(heights, [64, 128], [default.depth], [4, 8], [2, 3, 4])
+        return [ProductTile(*shape) for shape in shapes if shape[0] * shape[1] / shape[3] <= 4096]
+    shapes = itertools.product([default.rows], [16, 32, 64], [128, 256, 512], [1, 2, 4], [3, 5])
+    found = [ProductTile(*shape, prefetch=default.prefetch) for shape in shapes]
+    # A warp takes 16 columns of one slice at the least.
+    return [tile for tile in found if tile.depth <= product.inputs and 16 * tile.warps <= tile.columns * product.slices]
 
 
 class Layers:
@@ -63,35 +78,34 @@ class Layers:
     def __init__(self, recipe: str, rows: int, target: str) -> None:
         self.rows, self.target = rows, target
         spec = resolve(open_recipe(recipe), (target,), Reporter(False), mtp_only=False).spec
-        model = replace(spec.target, config=spec.target.config | {"num_hidden_layers": LAYERS}, random_weights=True)
-        spec = replace(spec, target=model, drafter=None, drafter_kind="none", catalog=(Entry("fill"),))
+        model = replace(spec.target, config=spec.target.config | CUT, random_weights=True, mtp=False)
+        spec = replace(spec, target=model, drafter=None, drafter_kind="none", mtp=None, catalog=(Entry("fill"),))
         self.storage, graphs = programs.trace(spec)
         self.fill = graphs[Entry("fill")]
         self.width = rows if rows > 128 else min(rows, records.MAX_WIDTH)
         self.lanes = rows // self.width
         self.spans = self.storage.declare("spans", "state", "weights", "int32", (self.lanes, records.Span.SIZE))
         self.graph, network = Graph(self.storage, spec.dtype), Network(open_model(model))
+        self.weights = network.model.weights
         packed = pack_rows(self.graph, Spans(self.spans, (Lanes(self.lanes, self.width, prompt=rows > 128),)), "inputs")
         x = network.body(self.graph, packed)
         if rows <= 128:
             network.head(self.graph, packed, x)
         fusion.fuse(self.graph)
-        shapes = (self.graph[op.reads["weight"]].shape for op in self.graph.ops if op.name == "linear")
-        self.shapes = list(dict.fromkeys(shapes))
+        products = (
+            product_of(op, {parameter: self.graph[name] for parameter, name in op.buffers.items()})
+            for op in self.graph.ops
+            if op.name in ("linear", "expert_linear")
+        )
+        self.products = {product.key: product for product in products}
 
     def tune(self) -> None:
         table = tiles.measured_tiles(self.target)
-        keys = {shape: tiles.table_key(self.rows, *shape) for shape in self.shapes}
-        for shape, key in keys.items():
-            table[key] = tiles.product_tile(self.target, "bfloat16", self.rows, *shape)
-        self.improve({key: list(candidates(self.rows, self.target)) for key in keys.values()})
+        for key, product in self.products.items():
+            table[key] = tiles.product_tile(self.target, "bfloat16", product)
+        self.improve({key: list(candidates(product, self.target)) for key, product in self.products.items()})
         if self.rows <= 64:
-            self.improve(
-                {
-                    key: [replace(table[key], prefetch=size) for size in (0, 256, 512, 2048, 4096)]
-                    for key in keys.values()
-                }
-            )
+            self.improve({key: [replace(table[key], prefetch=size) for size in PREFETCHES] for key in self.products})
 
     def improve(self, choices: dict[str, list[ProductTile]]) -> None:
         """Changes one product's tile at a time, and keeps what is faster."""
@@ -139,12 +153,15 @@ class Layers:
         arenas["scratch"] *= 2  # a mix of tiles may need other workspace than any of these plans
         start = 0 if self.lanes == 1 and self.width > records.MAX_WIDTH else CONTEXT
         pages = pages_for(start + self.width)
-        blocks = dict.fromkeys(arenas, 1) | {"slots": self.lanes, "pages": self.lanes * pages, "frames": FRAMES}
+        blocks = dict.fromkeys(arenas, 1) | {"pages": self.lanes * pages, "frames": FRAMES}
+        blocks |= {"slots": self.lanes, "carried": self.lanes}
         device.allocate(arenas, blocks, list(self.storage.buffers.values()))
-        for name, buffer in self.storage.buffers.items():
-            if name.endswith("rope_frequencies"):
-                device.write("weights", buffer.offset, np.geomspace(1, 1e-5, buffer.shape[0], dtype=np.float32))
-        device.write("pages", 0, np.zeros(arenas["pages"] * blocks["pages"], np.uint8))
+        for name, weight in self.weights.items():
+            if weight.values:
+                offset = self.storage.buffers[f"target.{name}"].offset
+                device.write("weights", offset, np.array(weight.values, weight.dtype))
+        for arena in arenas.keys() & {"pages", "carried"}:
+            device.write(arena, 0, np.zeros(arenas[arena] * blocks[arena], np.uint8))
         spans = np.zeros(self.spans.shape, np.int32)
         for lane in range(self.lanes):
             spans[lane, :3] = lane, start, self.width
@@ -159,6 +176,11 @@ class Layers:
         return device
 
 
+def _order(key: str) -> tuple[str, list[int]]:
+    size, _, kind = key.partition(" ")
+    return kind, [int(number) for number in size.split("x")]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("recipes", nargs="+")
@@ -167,7 +189,7 @@ def main() -> None:
     target = local_target()
     for recipe, rows in itertools.product(arguments.recipes, arguments.rows):
         Layers(recipe, rows, target).tune()
-        entries = sorted(tiles.measured_tiles(target).items(), key=lambda entry: [*map(int, entry[0].split("x"))])
+        entries = sorted(tiles.measured_tiles(target).items(), key=lambda entry: _order(entry[0]))
         lines = ",\n".join(f"  {json.dumps(key)}: {json.dumps(astuple(tile))}" for key, tile in entries)
         (tiles.TABLES / f"{target}.json").write_text(f"{{\n{lines}\n}}\n")
 
