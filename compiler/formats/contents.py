@@ -1,7 +1,7 @@
 """The contents of a band's arrays, in slices of bounded size."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import torch
@@ -36,8 +36,16 @@ def _plain(band: Band, dtype: DType) -> Iterator[Tensor]:
     if not band.pieces:
         yield torch.tensor(band.weight.values, dtype=getattr(torch, dtype))
     for reader, rows in _stretches(band):
+        if band.weight.binding:
+            _check_values(reader, rows, band.weight.values or ())
         for cut in _cuts(reader, rows, computed=reader.source.layout != "plain"):
             yield reader.values(cut).float() + band.weight.plus if band.weight.plus else reader.values(cut)
+
+
+def _check_values(reader: Reader, rows: range, implied: Sequence[float]) -> None:
+    for index, (found, wanted) in enumerate(zip(reader.values(rows).flatten().tolist(), implied, strict=True)):
+        if found != wanted:
+            raise reader.error(f"holds {found} at index {index}, but its config implies {wanted}")
 
 
 def _packed(band: Band, reader: Reader, rows: range) -> Iterator[Packed]:

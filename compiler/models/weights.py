@@ -186,11 +186,12 @@ class _Tables:
         whole = Part(f"{hashing}.ngram_embedding.weight", (rows, columns))
         # For random weights, any odd numbers do whose products with a token fit an int64.
         multipliers = tuple((2**62 // config.vocabulary // (index + 1)) | 1 for index in range(shape.longest))
+        offsets = (0, *itertools.accumulate(primes[:-1]))
         projections = {f"{module}.key_proj": width, f"{module}.value_proj": self.hidden}
         return {
             "multipliers": _integers(f"{hashing}.layer_multipliers", multipliers),
-            "primes": _integers(f"{hashing}.ngram_heads_vocab_sizes", primes),
-            "offsets": _integers(f"{hashing}.ngram_heads_offsets", (0, *itertools.accumulate(primes[:-1]))),
+            "primes": _integers(f"{hashing}.ngram_heads_vocab_sizes", primes, binding=True),
+            "offsets": _integers(f"{hashing}.ngram_heads_offsets", offsets, binding=True),
             "table": replace(_stacked(*shards, packing="bulk"), fused=whole, lookup=True),
             **_Tables(config, "as_stored").linear("key_value", projections, stored.width),
             **{f"{name}_norm": self.norm(f"{module}.norm_{name}", width) for name in ("key", "query", "conv")},
@@ -253,5 +254,5 @@ def _vector(name: str, size: int, random_mean: float) -> Weight:
     return Weight((size,), (Part(name, (size,)),), dtype="float32", random_mean=random_mean)
 
 
-def _integers(name: str, values: tuple[int, ...]) -> Weight:
-    return Weight((len(values),), (Part(name, (len(values),)),), values, "int64")
+def _integers(name: str, values: tuple[int, ...], binding: bool = False) -> Weight:
+    return Weight((len(values),), (Part(name, (len(values),)),), values, "int64", binding)

@@ -18,8 +18,25 @@ from recipec.runtime.messages import Options, Sampling
 from tests.checkpoints import tiny_checkpoint, write_recipe
 from tests.engines import Forbidding, generate
 from tests.kernels.rig import INTERPRETED, InterpreterDevice, Lockstep
+from tests.qwen import tiny_qwen38
 
-HEAVY = {"linear", "attention", "rope_store"}  # the interpreter is slow, and other tests cover these at many shapes
+
+def ops_of(*modules):
+    return {name for name, op in OPS.items() if op.function.__module__.rpartition(".")[2] in modules}
+
+
+HYBRID = ops_of("experts", "ngrams", "recurrence", "rings", "selection", "streams")
+# The interpreter is slow, and other tests cover these at many shapes.
+HEAVY = {"linear", "attention", "rope_store"} | HYBRID
+
+MTP = HYBRID | {"continue_copy", "keep_boundary"}
+ABSENT = {
+    "copy": MTP | {"add", "draw_drafts", "settle_drafter", "fill"},
+    "draft_model": MTP | {"add", "copy_drafts", "find_match"},
+    "mtp": {"copy_drafts", "settle_drafter", "fill", "attention"},
+}
+# See test_chain.py, test_experts.py, test_fill.py, test_streams.py and, for those that are fused away, test_layers.py.
+ELSEWHERE = ops_of("chain") | {"sum_experts", "fill_bytes", "join_rows", "swiglu"}
 
 
 class CheckingDevice(CpuDevice):
@@ -58,15 +75,25 @@ class CheckingDevice(CpuDevice):
         self._kernels.close()
 
 
-@pytest.mark.parametrize("drafter", ["copy", "draft_model"])
+def model_and_drafter(folder, drafter):
+    if drafter == "mtp":
+        layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "ple_layer_ids": [1]}
+        model = {"checkpoint": tiny_qwen38(folder / "target", **layers), "quantize": "nvfp4", "lookup_tables": "host"}
+        return model, {"steps": 2, "reuse_selection": True}
+    if drafter == "copy":
+        return {"checkpoint": tiny_checkpoint(folder / "target", "qwen3")}, {}
+    draft = {"checkpoint": tiny_checkpoint(folder / "draft", "llama", num_hidden_layers=1), "weights": "random"}
+    return {"checkpoint": tiny_checkpoint(folder / "target", "qwen2")}, draft
+
+
+@pytest.mark.parametrize("drafter", ABSENT)
 def test_every_op_of_a_served_batch_agrees_with_its_kernels(backend, drafter, tmp_path, monkeypatch):
     where, dtype = backend
-    family = "qwen3" if drafter == "copy" else "qwen2"
-    draft = {"checkpoint": tiny_checkpoint(tmp_path / "draft", "llama", num_hidden_layers=1), "weights": "random"}
+    model, draft = model_and_drafter(tmp_path, drafter)
     recipe = write_recipe(
         tmp_path / "tiny.yaml",
-        model={"checkpoint": tiny_checkpoint(tmp_path / "target", family), "dtype": dtype},
-        drafter={"kind": drafter} | (draft if drafter == "draft_model" else {}),
+        model=model | {"dtype": dtype},
+        drafter={"kind": drafter} | draft,
         widths=[1, 4],
         capacities={"concurrency": 4, "context": 192, "prefill": [64, 128]},
     )
@@ -92,6 +119,4 @@ def test_every_op_of_a_served_batch_agrees_with_its_kernels(backend, drafter, tm
 
     assert 0 < sum(answer.accepted for answer in answers) < sum(answer.offered for answer in answers)
     assert any("history" in event.draft_sources for event in answers[-1].events)
-    others = {"draw_drafts", "settle_drafter", "fill"} if drafter == "copy" else {"copy_drafts", "find_match"}
-    others |= {"expand_chain", "sample_chain", "adopt_chain"}  # see test_chain.py
-    assert device.checked == set(OPS) - others - {"add", "swiglu"}  # those two are fused away: see test_layers.py
+    assert device.checked == set(OPS) - ABSENT[drafter] - ELSEWHERE

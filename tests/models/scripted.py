@@ -50,3 +50,13 @@ def watch_drafts(engine, bundle):
 
     device.launch = watched
     return rounds
+
+
+def assert_drafts_match(oracle, prompt, answer, rounds, steps=slice(None)):
+    """Each round starts from the teacher-forced state of the text so far, whatever the rounds before it accepted."""
+    text = [*prompt, *answer.events[0].tokens]
+    for event, ours in zip(answer.events[1:], rounds, strict=False):
+        if event.drafts:
+            expected = oracle.draft_logits(text, event.drafts[:-1])[len(text) - 2 :]
+            np.testing.assert_allclose(ours[: len(expected)][steps], expected[steps], atol=2e-4, rtol=0)
+        text += event.tokens

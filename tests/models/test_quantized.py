@@ -1,4 +1,4 @@
-"""A quantized dense checkpoint gives the logits of its dequantized twin."""
+"""A quantized checkpoint gives the logits of its dequantized twin."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,9 @@ from tests.checkpoints import TINY_CONFIG, tiny_checkpoint
 from tests.compiler.front_end import tensors_of
 from tests.engines import DEVICES, build, emitted_logits, started
 from tests.models.reference import reference_model, relative_l2, teacher_forced
+from tests.models.scripted import assert_drafts_match, watch_drafts
 from tests.quantized import quantized_pair
+from tests.qwen import Oracle, tiny_qwen
 
 PROMPT = list(range(5, 75))
 SMALL = {"widths": [1, 3], "capacities": {"concurrency": 1, "prefill": [64]}}
@@ -40,6 +42,38 @@ def test_every_format_at_once_gives_the_twins_logits(tmp_path, device):
     packed, twin = quantized_pair(tiny_checkpoint(tmp_path / "model", "qwen2"), tmp_path, formats)
     tokens, logits = answer(tmp_path, device, checkpoint=packed)
     np.testing.assert_allclose(logits, teacher_forced(reference_model(twin), PROMPT, tokens), atol=2e-4, rtol=0)
+
+
+FP4_RELEASE = {
+    r"mtp\..*\.experts\.|shard_": "nvfp4",
+    r"mtp\.": None,
+    r"\.experts\.": "csf",
+    r"_attn\..*proj|shared_expert\.": "mxfp8",
+}
+FP8_RELEASE = {r"\.experts\.": "fp8_block_bf16", "shard_": "fp8_tensor"}
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("family", "fused", "formats"),
+    [
+        ("qwen4_exp", False, FP4_RELEASE),
+        ("qwen4_exp", False, FP8_RELEASE),
+        ("qwen3_next", True, {r"\.experts\.": "nvfp4", "proj": "fp8_block"}),
+    ],
+)
+def test_a_hybrid_release_gives_the_twins_logits_and_drafts(tmp_path, device, family, fused, formats):
+    packed, twin = quantized_pair(tiny_qwen(tmp_path / "model", family, fused=fused), tmp_path, formats)
+    model = {"checkpoint": packed, "dtype": "float32", "lookup_tables": "host"}
+    bundle, oracle = build(tmp_path, device, model=model, **SMALL), Oracle(twin)
+    packed_arenas = {buffer.arena for buffer in bundle.manifest.buffers if buffer.dtype == "uint8"}
+    assert packed_arenas == ({"weights", "host"} if family == "qwen4_exp" else {"weights"})
+    with started(bundle) as engine:
+        rounds = watch_drafts(engine, bundle)
+        [result], [logits] = emitted_logits(engine, bundle, [(PROMPT, Sampling(max_tokens=4, seed=0, ignore_eos=True))])
+    np.testing.assert_allclose(logits, teacher_forced(oracle.target, PROMPT, result.tokens), atol=2e-4, rtol=0)
+    assert result.offered >= 2
+    assert_drafts_match(oracle, PROMPT, result, rounds)
 
 
 @pytest.mark.parametrize("embedding_stored", [True, False])

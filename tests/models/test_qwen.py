@@ -2,15 +2,18 @@
 
 import json
 import random
+import shutil
 from dataclasses import replace
 
 import numpy as np
 import pytest
+from safetensors.torch import load_file, save_file
 
 from recipec.runtime.messages import Sampling
+from recipec.schema.errors import CheckpointError
 from tests.engines import DEVICES, build, emitted_logits, generate, started
 from tests.models.reference import teacher_forced
-from tests.models.scripted import dictate, watch_drafts
+from tests.models.scripted import assert_drafts_match, dictate, watch_drafts
 from tests.qwen import EOS, Oracle, tiny_qwen
 
 NEUTRAL = Sampling(seed=1, ignore_eos=True)
@@ -40,16 +43,6 @@ def qwen38(tmp_path_factory):
 @pytest.fixture(scope="module", params=DEVICES)
 def every_width(request, qwen38, tmp_path_factory):
     return qwen_bundle(tmp_path_factory.mktemp("widths"), request.param, qwen38, widths="1-8")
-
-
-def assert_drafts_match(oracle, prompt, answer, rounds, steps=slice(None)):
-    """Each round starts from the teacher-forced state of the text so far, whatever the rounds before it accepted."""
-    text = [*prompt, *answer.events[0].tokens]
-    for event, ours in zip(answer.events[1:], rounds, strict=False):
-        if event.drafts:
-            expected = oracle.draft_logits(text, event.drafts[:-1])[len(text) - 2 :]
-            np.testing.assert_allclose(ours[: len(expected)][steps], expected[steps], **TOLERANCE)
-        text += event.tokens
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -214,3 +207,13 @@ def test_a_text_model_saved_by_transformers_compiles_and_drafts_by_copying(tmp_p
     with started(bundle) as engine:
         [answer], [logits] = emitted_logits(engine, bundle, [(prompt, replace(NEUTRAL, max_tokens=4))])
     np.testing.assert_allclose(logits, teacher_forced(oracle.target, prompt, answer.tokens), **TOLERANCE)
+
+
+@pytest.mark.parametrize("name", ["ngram_heads_vocab_sizes", "ngram_heads_offsets"])
+def test_hashes_that_could_leave_the_table_are_refused(tmp_path, qwen38, name):
+    weights = shutil.copytree(qwen38, tmp_path / "model") / "model.safetensors"
+    tensors = load_file(qwen38 / "model.safetensors")
+    tensors[f"model.language_model.layers.1.ple.ple_embedding.{name}"][3] = 9999
+    save_file(tensors, weights)
+    with pytest.raises(CheckpointError, match=f"{name} holds 9999 at index 3, but its config implies"):
+        qwen_bundle(tmp_path, "cpu", weights.parent, widths=[1])
