@@ -33,6 +33,9 @@ POLICY = Sampling(
     presence_penalty=0.4,
 )
 SAMPLES = {"cpu": 1500, "cuda": 10000}
+BATCH = 250  # samples
+FEWEST_CELLS = 30  # that a right verifier is held to
+CAUGHT = 1e-6  # a p-value
 SHAPE = {"vocab_size": VOCABULARY, "num_hidden_layers": 1, "hidden_size": 32, "intermediate_size": 32}
 
 
@@ -76,7 +79,17 @@ def joint_law(target, forbidden_pair=None, prompt=PROMPT):
     return joint
 
 
-def p_value(folder, device, target, law, drafter, rule):
+def sampled(engine, requests, law, until):
+    """For a wrong verifier, it stops once the answers' p-value is below `until`."""
+    answers = []
+    for start in range(0, len(requests), BATCH):
+        answers += generate(engine, requests[start : start + BATCH])
+        if chi_square(answers, law, fewest_cells=0) < until:
+            break
+    return answers
+
+
+def p_value(folder, device, target, law, drafter, rule, until=0):
     drafting = (
         {"checkpoint": tiny_checkpoint(folder / "draft", "llama", seed=4, **SHAPE)} if drafter == "draft_model" else {}
     )
@@ -90,14 +103,14 @@ def p_value(folder, device, target, law, drafter, rule):
     )
     requests = [(PROMPT, replace(POLICY, seed=seed if rule == "coupled" else None)) for seed in range(SAMPLES[device])]
     with started(bundle) as engine:
-        answers = generate(engine, requests)
+        answers = sampled(engine, requests, law, until)
     assert 0.05 < sum(answer.accepted for answer in answers) / sum(answer.offered for answer in answers) < 0.95
     assert any(event.accepted == 2 for answer in answers for event in answer.events)
 
-    return chi_square(answers, law)
+    return chi_square(answers, law, fewest_cells=0 if until else FEWEST_CELLS)
 
 
-def chi_square(answers, law):
+def chi_square(answers, law, fewest_cells=FEWEST_CELLS):
     seen = Counter(tuple(answer.tokens) for answer in answers)
     if not seen.keys() <= law.keys():
         return 0.0
@@ -105,7 +118,7 @@ def chi_square(answers, law):
     rare = expected < 5
     if rare.any():
         observed, expected = (np.append(cells[~rare], cells[rare].sum()) for cells in (observed, expected))
-    assert len(expected) > 30
+    assert len(expected) > fewest_cells
     return stats.chisquare(observed, expected).pvalue
 
 
@@ -173,7 +186,7 @@ def penalise_committed_tokens_only(monkeypatch):
 )
 def test_a_wrong_verifier_is_caught(tmp_path, monkeypatch, target, law, fault, drafter, rule):
     fault(monkeypatch)
-    assert p_value(tmp_path, "cpu", target, law, drafter, rule) < 1e-6
+    assert p_value(tmp_path, "cpu", target, law, drafter, rule, until=CAUGHT) < CAUGHT
 
 
 # EOS is 2. With a stop token, a grammar and shared history, a chain can end or change its source at any draft.
@@ -181,7 +194,7 @@ PAIR = (1, 3)
 STOPPING = replace(POLICY, ignore_eos=False)
 
 
-def p_value_with_everything(folder, device, target, samples):
+def p_value_with_everything(folder, device, target, until=0):
     law = Counter()
     for text, mass in joint_law(target, PAIR).items():
         law[text[: text.index(2) + 1] if 2 in text else text] += mass
@@ -198,15 +211,15 @@ def p_value_with_everything(folder, device, target, samples):
     with started(bundle, history_drafts=True) as engine:
         engine._history.extend(-1, [*PROMPT[-3:], 3, 1])  # after a first token of 3: one draft, which the model extends
         engine._history.extend = lambda response, tokens: None
-        answers = generate(engine, [(PROMPT, STOPPING, partial(Forbidding, *PAIR))] * samples)
+        answers = sampled(engine, [(PROMPT, STOPPING, partial(Forbidding, *PAIR))] * SAMPLES[device], law, until)
     sources = {event.draft_sources for answer in answers for event in answer.events}
     assert {("history", "draft_model"), ("draft_model", "draft_model")} <= sources
-    return chi_square(answers, law)
+    return chi_square(answers, law, fewest_cells=0 if until else FEWEST_CELLS)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_the_law_holds_with_a_grammar_a_stop_token_and_shared_history(tmp_path, device, target):
-    assert p_value_with_everything(tmp_path, device, target, SAMPLES[device]) > 1e-3
+    assert p_value_with_everything(tmp_path, device, target) > 1e-3
 
 
 @pytest.mark.parametrize(
@@ -230,7 +243,7 @@ def test_deciding_by_the_draft_itself_is_caught(tmp_path, monkeypatch, target, l
         exact.function(scores=scores, laws=laws, rows=rows, count=count, **others)
 
     monkeypatch.setitem(OPS, "verify_drafts", replace(exact, function=peeking))
-    assert p_value_with_everything(tmp_path, "cpu", target, SAMPLES["cpu"]) < 1e-6
+    assert p_value_with_everything(tmp_path, "cpu", target, until=CAUGHT) < CAUGHT
 
 
 def test_philox_gives_its_published_answers():
@@ -240,6 +253,12 @@ def test_philox_gives_its_published_answers():
     assert noise.philox((ones, ones), torch.tensor([ones]), (ones, ones, ones)).tolist() == [0x408F276D]
     pi = noise.philox((0xA4093822, 0x299F31D0), torch.tensor([0x243F6A88]), (0x85A308D3, 0x13198A2E, 0x03707344))
     assert pi.tolist() == [0xD16CFE09]
+
+
+def test_philox_is_the_same_for_few_counters_and_many():
+    key, counters, rest = (-5, 0x7FFFFFFF), torch.arange(40) * 100_000_007, (0xFFFFFFFF, 2, 3)
+    few = torch.cat([noise.philox(key, part, rest) for part in counters.split(4)])
+    assert torch.equal(noise.philox(key, counters, rest), few)
 
 
 def test_noise_is_finite_at_both_ends():

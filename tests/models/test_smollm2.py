@@ -5,6 +5,7 @@ import os
 import numpy as np
 import pytest
 import torch
+from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
 from recipec.compiler.driver import compile_recipe
@@ -48,22 +49,29 @@ def prompts_for(checkpoint):
     return [tokenizer(text).input_ids for text in chats + CONTINUATIONS]
 
 
-def greedy_tokens(model, prompt, count):
+def greedy_tokens(model, prompts, count):
     model.generation_config.eos_token_id = None
-    ids = torch.tensor([prompt])
-    tokens = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=count, do_sample=False)
-    return tokens[0, len(prompt) :].tolist()
+    ids = pad_sequence(list(map(torch.tensor, prompts)), batch_first=True, padding_value=-1, padding_side="left")
+    tokens = model.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long(), max_new_tokens=count, do_sample=False)
+    return tokens[:, ids.shape[1] :].tolist()
 
 
 @pytest.fixture(scope="module")
 def expected():
-    model = reference_model(SMALL)
-    return [(prompt, greedy_tokens(model, prompt, NEW_TOKENS)) for prompt in prompts_for(SMALL)]
+    prompts = prompts_for(SMALL)
+    return list(zip(prompts, greedy_tokens(reference_model(SMALL), prompts, NEW_TOKENS), strict=True))
+
+
+@pytest.fixture(scope="module")
+def bundle(tmp_path_factory):
+    """With a slot for every prompt, since a step's cost is mostly that of reading the weights."""
+    capacities = {"concurrency": 16, "context": 512}
+    return build(tmp_path_factory.mktemp("smollm2"), "cpu", model={"checkpoint": SMALL}, capacities=capacities)
 
 
 @pytest.mark.parametrize("drafts", range(8))
-def test_greedy_tokens_at_every_width(smollm2_bundle, expected, drafts):
-    with started(Bundle.open(smollm2_bundle), draft_tokens=drafts) as engine:
+def test_greedy_tokens_at_every_width(bundle, expected, drafts):
+    with started(bundle, draft_tokens=drafts) as engine:
         answers = generate(engine, [(prompt, GREEDY) for prompt, _ in expected])
     assert [answer.tokens for answer in answers] == [tokens for _, tokens in expected]
     assert [len(answer.tokens) for answer in answers] == [NEW_TOKENS] * 10
@@ -78,8 +86,7 @@ def test_the_small_model_drafts_for_the_large_one(tmp_path):
         answers = generate(
             engine, [(prompt, Sampling(max_tokens=24, temperature=0, ignore_eos=True)) for prompt in prompts]
         )
-    model = reference_model(LARGE)
-    assert [answer.tokens for answer in answers] == [greedy_tokens(model, prompt, 24) for prompt in prompts]
+    assert [answer.tokens for answer in answers] == greedy_tokens(reference_model(LARGE), prompts, 24)
     assert sum(answer.accepted for answer in answers) > sum(answer.offered for answer in answers) / 3
 
 
