@@ -27,7 +27,7 @@ def ops_of(*modules):
 
 HYBRID = ops_of("experts", "ngrams", "recurrence", "rings", "selection", "streams")
 # The interpreter is slow, and other tests cover these at many shapes.
-HEAVY = {"linear", "attention", "rope_store"} | HYBRID
+HEAVY = {"linear", "embed", "rms_norm"} | ops_of("attention") | HYBRID
 
 MTP = HYBRID | {"continue_copy", "keep_boundary"}
 ABSENT = {

@@ -7,9 +7,11 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import yaml
 
 from recipec.runtime.messages import Cancel, Sampling
 from tests.checkpoints import tiny_checkpoint
+from tests.conftest import RECIPES
 from tests.engines import DEVICES, Answer, Forbidding, build, emitted_logits, generate, started, submit
 
 FEW = {10: 9.0, 11: 7.0, 12: 6.0}  # a bias that makes text repeat itself, so that every number of drafts is accepted
@@ -160,29 +162,35 @@ def test_a_model_that_drafts_for_itself_is_always_right(tmp_path, device, target
     assert sum(answer.accepted for answer in answers) == sum(answer.offered for answer in answers) > 100
 
 
+def dense(family, hidden, intermediate, vocabulary, head):
+    sizes = {"hidden_size": hidden, "intermediate_size": intermediate, "vocab_size": vocabulary, "head_dim": head}
+    heads = {"num_attention_heads": 32, "num_key_value_heads": 8}
+    return {"config": {"model_type": family, "num_hidden_layers": 3} | sizes | heads}
+
+
+QWEN38 = yaml.safe_load((RECIPES / "qwen3.8-flash-random.yaml").read_text())["model"]
+REAL_WIDTHS = {
+    "llama-8b": dense("llama", 4096, 14336, 128256, 128),
+    "llama-8b-fp8": dense("llama", 4096, 14336, 128256, 128) | {"quantize": "fp8"},
+    "llama-1b": dense("llama", 2048, 8192, 128256, 64),
+    "llama-1b-nvfp4": dense("llama", 2048, 8192, 128256, 64) | {"quantize": "nvfp4"},
+    "qwen3-8b": dense("qwen3", 4096, 12288, 151936, 128),
+    "qwen3.8": QWEN38 | {"config": QWEN38["config"] | {"num_hidden_layers": 4, "ngram_vocab_size_base": 1000}},
+}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 14336, "vocab_size": 128256, "head_dim": 128},
-        {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 128256, "head_dim": 64},
-        {"model_type": "qwen3", "hidden_size": 4096, "intermediate_size": 12288, "vocab_size": 151936, "head_dim": 128},
-    ],
-    ids=["llama-8b", "llama-1b", "qwen3-8b"],
-)
-def test_logits_are_bit_identical_in_every_graph(tmp_path, config):
-    config = config | {"num_hidden_layers": 3, "num_attention_heads": 32, "num_key_value_heads": 8}
-    bundle = build(
-        tmp_path,
-        "cuda",
-        model={"weights": "random", "config": config | {"max_position_embeddings": 4096}, "dtype": "bfloat16"},
-        capacities={"concurrency": 16, "prefill": [64, 512, 4096]},
-    )
+@pytest.mark.parametrize("name", REAL_WIDTHS)
+def test_logits_are_bit_identical_in_every_graph(tmp_path, name):
+    model = REAL_WIDTHS[name] | {"weights": "random", "dtype": "bfloat16"}
+    model["config"] = model["config"] | {"max_position_embeddings": 4096}
+    bundle = build(tmp_path, "cuda", model=model, capacities={"concurrency": 16, "prefill": [64, 512, 4096]})
     rng = random.Random(0)
     sampling = Sampling(max_tokens=32, seed=1, top_k=20, top_p=0.95, ignore_eos=True, logit_bias={10: 30, 11: 28})
     # The first has more pages than there are stripes, and the others cross a page's end.
     requests = [([rng.choice([10, 11, 12]) for _ in range(length)], sampling) for length in (2100, *range(40, 55))]
-    with started(bundle, draft_tokens=0, prefix_cache=False) as engine:
+    # With its cache, a recurrent model cuts a prompt at its marks, and the bits depend on that.
+    with started(bundle, draft_tokens=0, prefix_cache=bundle.manifest.serving.recurrent) as engine:
         expected = [emitted_logits(engine, bundle, [request])[1][0] for request in requests]
     assert all(np.isfinite(rows).all() for rows in expected)
 
