@@ -14,10 +14,12 @@ os.environ["TRITON_INTERPRET"] = "1"
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 RECIPES = Path(__file__).parent.parent / "recipes"
+EMULATED = os.environ.get("RECIPEC_TEST_EMULATE")  # a target, such as sm_90: see kernels/emulation.py
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and local_target() == "cpu":
+    emulated = EMULATED and "backend" in item.fixturenames
+    if item.get_closest_marker("gpu") and local_target() == "cpu" and not emulated:
         pytest.skip("no GPU")
 
 

@@ -1,24 +1,22 @@
 """Runs one op as its torch function and as its kernels, from the same memory, and compares all memory afterwards."""
 
-import functools
-import tempfile
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from recipec.codegen.build import build_kernels
-from recipec.codegen.worker import load_kernel
 from recipec.compiler.graph import Graph, Storage
 from recipec.compiler.programs import arena_sizes, finish
 from recipec.runtime.devices import local_target
 from recipec.runtime.devices.cpu import CpuDevice
 from recipec.schema.buffers import FRAMES, INDEXED_ARENAS
+from tests.conftest import EMULATED
+from tests.kernels.interpreter import INTERPRETED, InterpreterDevice
 
-INTERPRETED = "sm_80"  # its kernels have no dependent launch and no inline PTX
-_SOURCES = tempfile.TemporaryDirectory()  # the interpreter reads a kernel's file when it first runs it
+if EMULATED:
+    from tests.kernels.emulation import EmulatedDevice
 
 # (where, dtype). The interpreter's bfloat16 arithmetic is wrong, so that is checked on a GPU alone.
 BACKENDS = [
@@ -32,27 +30,8 @@ BACKENDS = [
 TOLERANCES = {"float32": (5e-5, 1e-5), "bfloat16": (2**-6, 2**-8)}
 
 
-class InterpreterDevice(CpuDevice):
-    """Runs a program's launches in Triton's interpreter."""
-
-    def __init__(self, source_of):
-        super().__init__()
-        self._source_of = source_of
-
-    def load(self, program, in_phases=False):
-        buffers = self._buffers | {buffer.name: buffer for buffer in program.buffers}
-        launches = program.launches[INTERPRETED]
-        self._programs[program.name] = [functools.partial(self._launch, launch, buffers) for launch in launches]
-
-    def _launch(self, launch, buffers):
-        arguments = [self.view(buffers[a]) if isinstance(a, str) else a for a in launch.arguments]
-        with np.errstate(all="ignore"):
-            _interpreted(self._source_of(launch.kernel), launch.kernel)[launch.grid](*arguments)
-
-
-@functools.cache
-def _interpreted(text, name):
-    return load_kernel(text, name.partition("-")[0], Path(_SOURCES.name, f"{name}.py"))
+def interpreting_device(where, source_of):
+    return InterpreterDevice(source_of) if where == "interpreter" else EmulatedDevice(source_of, EMULATED)
 
 
 class Lockstep:
@@ -166,11 +145,11 @@ class Case:
 
     def check(self, kernels_only=False):
         """Checks every op, and returns a function from a buffer to the reference's final values, or the kernels'."""
-        target = INTERPRETED if self.where == "interpreter" else local_target()
+        target = INTERPRETED if self.where == "interpreter" else EMULATED or local_target()
         sources = {target: {}}
         program = finish("case", self.graph, sources)
-        if self.where == "interpreter":
-            kernels = InterpreterDevice(lambda name: sources[target][name].text)
+        if self.where == "interpreter" or EMULATED:
+            kernels = interpreting_device(self.where, lambda name: sources[target][name].text)
         else:
             from recipec.runtime.devices.cuda import CudaDevice
 

@@ -16,8 +16,10 @@ from recipec.runtime.devices.cpu import CpuDevice
 from recipec.runtime.engine import Engine
 from recipec.runtime.messages import Options, Sampling
 from tests.checkpoints import tiny_checkpoint, write_recipe
+from tests.conftest import EMULATED
 from tests.engines import Forbidding, generate
-from tests.kernels.rig import INTERPRETED, InterpreterDevice, Lockstep
+from tests.kernels.interpreter import INTERPRETED
+from tests.kernels.rig import Lockstep, interpreting_device
 from tests.qwen import tiny_qwen38
 
 
@@ -97,11 +99,12 @@ def test_every_op_of_a_served_batch_agrees_with_its_kernels(backend, drafter, tm
         widths=[1, 4],
         capacities={"concurrency": 4, "context": 192, "prefill": [64, 128]},
     )
-    target = INTERPRETED if where == "interpreter" else local_target()
+    target = INTERPRETED if where == "interpreter" else EMULATED or local_target()
     bundle = Bundle.open(compile_recipe(recipe, tmp_path / "b", targets=[target], mtp_only=True, progress=False).path)
-    if where == "interpreter":
+    if where == "interpreter" or EMULATED:
         sources = bundle.manifest.cuda[target].kernels
-        device = CheckingDevice(InterpreterDevice(lambda name: bundle.read(sources[name].source).decode()), repeats=1)
+        kernels = interpreting_device(where, lambda name: bundle.read(sources[name].source).decode())
+        device = CheckingDevice(kernels, repeats=1)
     else:
         device = CheckingDevice(open_device(bundle, "cuda"), repeats=1000)
     monkeypatch.setattr(loader, "open_device", lambda *_: device)
