@@ -52,6 +52,7 @@ class Graph:
 
     storage: Storage
     dtype: DType  # of weights, activations and caches
+    ranks: int = 1  # that all run this program, each on its share of the weights
     phase: Phase = "verify"  # of the ops that are emitted next
     ops: list[Op] = field(default_factory=list)
     buffers: dict[str, Buffer] = field(default_factory=dict)

@@ -18,6 +18,7 @@ class ModelSpec:
     host_tables: bool = False  # its lookup tables stay in host memory
     mtp: bool = False  # its MTP layer is compiled too
     full_checkpoints: bool = False  # the reference for the compact recurrent commit
+    ranks: int = 1  # between which its weights are split
 
 
 @dataclass(frozen=True)

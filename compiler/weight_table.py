@@ -12,14 +12,37 @@ Packing = Literal[
     "bulk",  # experts and lookup tables: most of the bytes of a model that has them
 ]
 
+RANK = "rank"  # a weight that every split model is given: int32 [1], the number of the rank that holds it
+
+
+@dataclass(frozen=True)
+class Split:
+    """Equal units, such as heads, that the ranks share out in order."""
+
+    key: str  # of config.json, by which a split that does not divide is refused
+    count: int
+    size: int = 1  # rows or columns of one unit
+    rule: Literal[
+        "even",
+        "repeated",  # if there are fewer units than ranks, neighbouring ranks hold the same one
+        "padded",  # any count will do: the last shares are filled up with rows that nothing may use
+    ] = "even"
+
+
+def share(count: int, ranks: int) -> int:
+    """How many of a split's units one rank holds."""
+    return -(-count // ranks)
+
 
 @dataclass(frozen=True)
 class Part:
-    """A checkpoint tensor, by its name and shape when it is not packed."""
+    """A checkpoint tensor, by its name and shape when it is not packed. With no split, every rank holds all of it."""
 
     name: str
     shape: tuple[int, ...]
     rows: tuple[range, ...] | None = None  # the stretches of its first dimension to take, in order; None: all
+    by_rows: tuple[Split, ...] = ()  # laid end to end, they cover the rows that are taken
+    by_columns: Split | None = None  # the same for all parts of a weight, whose product is then a partial sum
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ from recipec.schema.buffers import Arena, Buffer, DType
 FORMAT = "recipec-bundle"
 FORMAT_VERSION = 1
 
+RANK_COUNTS = (1, 2, 4, 8)
+
 MANIFEST_FILE = "manifest.json"
 # The text files are all absent from a bundle whose checkpoint has no tokenizer.
 TOKENIZER_FILE = "text/tokenizer.json"

@@ -7,6 +7,7 @@ from recipec.compiler.models.config import DecoderConfig
 from recipec.compiler.models.published import UNIMPLEMENTED, model_type, refuse_unimplemented
 from recipec.compiler.models.weights import decoder_tensors, decoder_weights
 from recipec.compiler.spec import ModelSpec
+from recipec.compiler.splits import check_splits
 from recipec.compiler.weight_table import WeightTable
 from recipec.schema.shards import StoredTensor
 
@@ -16,8 +17,9 @@ CONFIG_KEYS = ("architectures", "model_type", *attention_config.KEYS, *hybrid_co
 @dataclass(frozen=True)
 class Model:
     role: str
-    config: DecoderConfig
-    weights: WeightTable
+    config: DecoderConfig  # as one rank's forward pass sees it
+    weights: WeightTable  # whole
+    ranks: int = 1
 
     def select_tensors(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
         """The tensors of a checkpoint that must match the weight table's parts, one for one."""
@@ -34,4 +36,7 @@ def read_config(spec: ModelSpec) -> DecoderConfig:
 
 def open_model(spec: ModelSpec) -> Model:
     config = read_config(spec)
-    return Model(spec.role, config, decoder_weights(config))
+    weights = decoder_weights(config)
+    if spec.ranks > 1:
+        check_splits(weights, spec.ranks, spec.origin)
+    return Model(spec.role, config.per_rank(spec.ranks), weights, spec.ranks)

@@ -1,6 +1,7 @@
 """A decoder's geometry, whichever family's config.json it was read from."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from recipec.compiler.models.shapes import (
     AttentionShape,
@@ -10,6 +11,7 @@ from recipec.compiler.models.shapes import (
     SelectorShape,
     StreamShape,
 )
+from recipec.compiler.weight_table import share
 
 
 @dataclass(frozen=True)
@@ -61,3 +63,17 @@ class DecoderConfig:
     def recurrent(self) -> bool:
         """Whether a request has state that its pages do not hold."""
         return self.delta is not None
+
+    def per_rank(self, ranks: int) -> "DecoderConfig":
+        """With one rank's heads and widths, as the weight table splits them. The vocabulary stays whole."""
+
+        def shared(shape: Any, *fields: str) -> Any:
+            return shape and replace(shape, **{field: share(getattr(shape, field), ranks) for field in fields})
+
+        return replace(
+            self,
+            intermediate=share(self.intermediate, ranks),
+            attention=shared(self.attention, "heads", "kv_heads"),
+            delta=shared(self.delta, "key_heads", "value_heads"),
+            experts=shared(self.experts, "width", "shared_width"),
+        )

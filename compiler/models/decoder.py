@@ -1,6 +1,7 @@
 """The decoder with one residual stream: Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE, Qwen3-Next and Qwen3.5."""
 
 from recipec.compiler.blocks import Blocks
+from recipec.compiler.blocks.ranks import embed
 from recipec.compiler.blocks.streams import join
 from recipec.compiler.models.config import DecoderConfig, Layer
 from recipec.compiler.models.layers import TokenMixers, feed_forward, logits
@@ -9,7 +10,7 @@ from recipec.schema.buffers import Buffer
 
 def body(net: Blocks, config: DecoderConfig) -> Buffer:
     mixers = TokenMixers(net, config, config.layers)
-    x = net.embed("embedding")
+    x = embed(net, "embedding")
     for index, layer in enumerate(config.layers):
         x = _layer(net.within(f"layers.{index}"), config, layer, mixers, x)
     return x
@@ -25,7 +26,7 @@ def feedback(net: Blocks, config: DecoderConfig, x: Buffer) -> Buffer:
 
 def mtp_body(net: Blocks, config: DecoderConfig, layer: Layer, mixers: TokenMixers, fed: Buffer) -> Buffer:
     mtp, eps = net.within("mtp"), config.norm_eps
-    pair = join(mtp, mtp.rms_norm(net.embed("embedding"), "token_norm", eps), mtp.rms_norm(fed, "feedback_norm", eps))
+    pair = join(mtp, mtp.rms_norm(embed(net, "embedding"), "token_norm", eps), mtp.rms_norm(fed, "feedback_norm", eps))
     return feedback(mtp, config, _layer(mtp.within("layer"), config, layer, mixers, mtp.linear(pair, "feedback")))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.attention import attention, rope_angles
 from recipec.compiler.blocks.experts import mixture
+from recipec.compiler.blocks.ranks import gathered_logits, summed, summed_linear
 from recipec.compiler.blocks.recurrence import DeltaLayers
 from recipec.compiler.blocks.selection import Selection, Selector
 from recipec.compiler.models.config import DecoderConfig, Layer
@@ -36,19 +37,19 @@ class TokenMixers:
 
     def __call__(self, net: Blocks, layer: Layer, x: Buffer) -> Buffer:
         if layer.delta:
-            return net.linear(self._delta(net, net.linear(x, "in")), "out")
+            return summed_linear(net, self._delta(net, net.linear(x, "in")), "out")
         projected, shape, eps = net.linear(x, "qkv"), self._config.attention, self._config.norm_eps
         if self._selector:
             self.selection = self._selector(net, projected, self._angles)
         mixed = attention(net, projected, self._angles, shape, eps, shift=self._shift, selection=self.selection)
-        return net.linear(mixed, "o")
+        return summed_linear(net, mixed, "o")
 
 
 def feed_forward(net: Blocks, config: DecoderConfig, layer: Layer, x: Buffer) -> Buffer:
     if config.experts and layer.experts:
-        return mixture(net, x, config.experts)
-    return net.linear(net.swiglu(net.linear(x, "gate_up")), "down")
+        return summed(net, mixture(net, x, config.experts))
+    return summed_linear(net, net.swiglu(net.linear(x, "gate_up")), "down")
 
 
 def logits(net: Blocks, config: DecoderConfig, x: Buffer, result: str | None = None) -> Buffer:
-    return net.logits(x, "embedding" if config.tied else "head", result)
+    return gathered_logits(net, x, "embedding" if config.tied else "head", config.vocabulary, result)

@@ -1,12 +1,12 @@
-"""A decoder's logical weights, and their names in a checkpoint. Matrices are [out, in]."""
+"""A decoder's logical weights, their names in a checkpoint and their splits between ranks. Matrices are [out, in]."""
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from recipec.compiler.models.config import DecoderConfig, Layer
-from recipec.compiler.weight_table import Packing, Part, Weight, WeightTable
+from recipec.compiler.weight_table import Packing, Part, Split, Weight, WeightTable
 from recipec.schema.shards import StoredTensor
 
 MTP_PREFIX = "mtp."
@@ -19,7 +19,8 @@ _TEXT_PREFIXES = ("model.language_model.", "model.")
 
 def decoder_weights(config: DecoderConfig) -> WeightTable:
     table_shape, trunk = (config.vocabulary, config.hidden), _Tables(config, "projection")
-    embedding = _stacked(Part(f"{config.prefix}embed_tokens.weight", table_shape))
+    tokens = (Split("vocab_size", config.vocabulary, rule="padded"),)
+    embedding = _stacked(Part(f"{config.prefix}embed_tokens.weight", table_shape, by_rows=tokens))
     table = {
         # Random tokens must outweigh what random layers add, or every row would choose the same experts.
         "embedding": replace(embedding, random_deviation=1.0) if config.experts else embedding,
@@ -29,7 +30,7 @@ def decoder_weights(config: DecoderConfig) -> WeightTable:
         table |= _within(f"layers.{index}", trunk.layer(f"{config.prefix}layers.{index}", layer))
     table |= trunk.ending(config.prefix)
     if not config.tied:
-        table["head"] = _stacked(Part(f"{_HEAD}weight", table_shape), packing="as_stored")
+        table["head"] = _stacked(Part(f"{_HEAD}weight", table_shape, by_rows=tokens), packing="as_stored")
     if config.mtp:
         table |= _within("mtp", _Tables(config, "as_stored").mtp(config.mtp))
     return table
@@ -68,8 +69,8 @@ class _Tables:
         table |= self.entry("attention", f"{module}.input_layernorm", f"{module}.attn_hyper_connection")
         table |= self.delta(f"{module}.linear_attn") if layer.delta else self.attention(f"{module}.self_attn")
         table |= self.entry("mlp", f"{module}.post_attention_layernorm", f"{module}.mlp_hyper_connection")
-        mlp = f"{module}.mlp"
-        return table | (self.experts(mlp) if layer.experts else self.mlp(mlp, self.config.intermediate))
+        mlp, width = f"{module}.mlp", Split("intermediate_size", self.config.intermediate)
+        return table | (self.experts(mlp) if layer.experts else self.mlp(mlp, width))
 
     def entry(self, name: str, norm: str, hyperconnection: str) -> WeightTable:
         """What stands between the residual and a block."""
@@ -98,12 +99,12 @@ class _Tables:
 
     def attention(self, module: str) -> WeightTable:
         config, shape = self.config, self.config.attention
-        queries, keys = shape.heads * shape.head_size, shape.kv_heads * shape.head_size
-        q = Part(f"{module}.q_proj.weight", (queries * (1 + shape.gated), self.hidden))
-        parts = [q, *(Part(f"{module}.{name}.weight", (keys, self.hidden)) for name in ("k_proj", "v_proj"))]
+        queries = Split("num_attention_heads", shape.heads, shape.head_size)
+        keys = Split("num_key_value_heads", shape.kv_heads, shape.head_size, "repeated")
+        q, gates = self.rows(f"{module}.q_proj", queries), []
         if shape.gated:
-            parts[0], gates = _by_head(q, shape.heads, (shape.head_size, shape.head_size))
-            parts.append(gates)
+            q, *gates = _by_head(self.rows(f"{module}.q_proj", queries, queries), shape.heads)
+        parts = [q, self.rows(f"{module}.k_proj", keys), self.rows(f"{module}.v_proj", keys), *gates]
         norms = dict.fromkeys(("q_norm", "k_norm") if config.qk_norm else (), shape.head_size)
         table = {name: self.norm(f"{module}.{name}", size) for name, size in norms.items()}
         if selector := config.selector:
@@ -117,37 +118,39 @@ class _Tables:
     def delta(self, module: str) -> WeightTable:
         shape = self.config.delta
         assert shape
-        values, heads = shape.value_heads * shape.value_size, shape.value_heads
+        heads = Split("linear_num_value_heads", shape.value_heads)
+        keys = Split("linear_num_key_heads", shape.key_heads, shape.key_size, "repeated")
+        values = replace(heads, size=shape.value_size)
         if self.config.delta_by_key_head:
-            share = heads // shape.key_heads
-            qkvz = Part(f"{module}.in_proj_qkvz.weight", (shape.channels + values, self.hidden))
-            sizes = (shape.key_size, shape.key_size, share * shape.value_size, share * shape.value_size)
-            ba = Part(f"{module}.in_proj_ba.weight", (2 * heads, self.hidden))
-            parts = _by_head(qkvz, shape.key_heads, sizes) + _by_head(ba, shape.key_heads, (share, share))
+            qkvz = self.rows(f"{module}.in_proj_qkvz", keys, keys, values, values)
+            ba = self.rows(f"{module}.in_proj_ba", heads, heads)
+            parts = _by_head(qkvz, shape.key_heads) + _by_head(ba, shape.key_heads)
         else:
-            rows = {"qkv": shape.channels, "z": values, "b": heads, "a": heads}
-            parts = [Part(f"{module}.in_proj_{name}.weight", (count, self.hidden)) for name, count in rows.items()]
+            outputs = {"qkv": (keys, keys, values), "z": (values,), "b": (heads,), "a": (heads,)}
+            parts = [self.rows(f"{module}.in_proj_{name}", *splits) for name, splits in outputs.items()]
         return {
             **self.product("in", parts),
-            "conv": _convolution(f"{module}.conv1d", shape.channels, shape.taps),
-            "a_log": _vector(f"{module}.A_log", heads, random_mean=-2.0),
-            "dt_bias": _vector(f"{module}.dt_bias", heads, random_mean=0.0),
+            "conv": _convolution(f"{module}.conv1d", shape.channels, shape.taps, keys, keys, values),
+            "a_log": _vector(f"{module}.A_log", heads.count, heads, random_mean=-2.0),
+            "dt_bias": _vector(f"{module}.dt_bias", heads.count, heads, random_mean=0.0),
             "delta_norm": _vector(f"{module}.norm.weight", shape.value_size, random_mean=1.0),
             **self.output("out", f"{module}.out_proj", values),
         }
 
-    def mlp(self, module: str, width: int) -> WeightTable:
+    def mlp(self, module: str, width: Split) -> WeightTable:
         bias = self.config.mlp_bias
-        gate_up = self.linear("gate_up", {f"{module}.gate_proj": width, f"{module}.up_proj": width}, self.hidden, bias)
-        return gate_up | self.output("down", f"{module}.down_proj", width, bias)
+        parts = [self.rows(f"{module}.{matrix}", width) for matrix in ("gate_proj", "up_proj")]
+        return self.product("gate_up", parts, bias) | self.output("down", f"{module}.down_proj", width, bias)
 
     def experts(self, module: str) -> WeightTable:
         shape = self.config.experts
         assert shape
+        width = Split("moe_intermediate_size", shape.width)
 
-        def of_all(fused: str, matrices: Sequence[str], rows: int, inputs: int) -> Weight:
+        def of_all(fused: str, matrices: Sequence[str], part_of: Callable[[str, Split], Part]) -> Weight:
             names = itertools.product(range(shape.experts), matrices)
-            parts = (Part(f"{module}.experts.{expert}.{matrix}.weight", (rows, inputs)) for expert, matrix in names)
+            parts = [part_of(f"{module}.experts.{expert}.{matrix}", width) for expert, matrix in names]
+            rows, inputs = parts[0].shape
             whole = Part(f"{module}.experts.{fused}", (shape.experts, len(matrices) * rows, inputs))
             return replace(_stacked(*parts, packing="bulk"), fused=whole)
 
@@ -156,11 +159,12 @@ class _Tables:
             router.append(Part(f"{module}.shared_expert_gate.weight", (1, self.hidden)))
         table = {
             "router": _stacked(*router),
-            "experts.gate_up": of_all("gate_up_proj", ("gate_proj", "up_proj"), shape.width, self.hidden),
-            "experts.down": self.quiet(of_all("down_proj", ("down_proj",), self.hidden, shape.width)),
+            "experts.gate_up": of_all("gate_up_proj", ("gate_proj", "up_proj"), self.rows),
+            "experts.down": self.quiet(of_all("down_proj", ("down_proj",), self.columns)),
         }
         if shape.shared_width:
-            table |= _within("shared", self.mlp(f"{module}.shared_expert", shape.shared_width))
+            shared = Split("shared_expert_intermediate_size", shape.shared_width)
+            table |= _within("shared", self.mlp(f"{module}.shared_expert", shared))
         return table
 
     def streams(self, module: str, injects: bool) -> WeightTable:
@@ -202,20 +206,28 @@ class _Tables:
         weight = Weight((size,), (Part(f"{module}.weight", (size,)),), random_mean=1.0)
         return replace(weight, plus=1.0, dtype="float32") if self.config.norms_plus_one else weight
 
-    def linear(self, name: str, rows_by_module: dict[str, int], inputs: int, bias: bool = False) -> WeightTable:
+    def linear(self, name: str, rows_by_module: dict[str, int], inputs: int) -> WeightTable:
+        """A product that every rank makes whole."""
         parts = [Part(f"{module}.weight", (rows, inputs)) for module, rows in rows_by_module.items()]
-        return self.product(name, parts, bias)
+        return self.product(name, parts)
 
-    def output(self, name: str, module: str, inputs: int, bias: bool = False) -> WeightTable:
-        """A product that is added to the residual."""
-        table = self.linear(name, {module: self.hidden}, inputs, bias)
+    def rows(self, module: str, *outputs: Split) -> Part:
+        """A matrix that reads the residual."""
+        rows = sum(split.count * split.size for split in outputs)
+        return Part(f"{module}.weight", (rows, self.hidden), by_rows=outputs)
+
+    def columns(self, module: str, inputs: Split) -> Part:
+        """A matrix that adds to the residual."""
+        return Part(f"{module}.weight", (self.hidden, inputs.count * inputs.size), by_columns=inputs)
+
+    def output(self, name: str, module: str, inputs: Split, bias: bool = False) -> WeightTable:
+        table = self.product(name, [self.columns(module, inputs)], bias)
         return table | {name: self.quiet(table[name])}
 
     def product(self, name: str, parts: Sequence[Part], bias: bool = False) -> WeightTable:
         table = {name: _stacked(*parts, packing=self.projections)}
         if bias:
-            biases = (Part(part.name.removesuffix("weight") + "bias", part.shape[:1], part.rows) for part in parts)
-            table[f"{name}_bias"] = _stacked(*biases)
+            table[f"{name}_bias"] = _stacked(*map(_bias, parts))
         return table
 
     def quiet(self, weight: Weight) -> Weight:
@@ -233,25 +245,32 @@ def _stacked(*parts: Part, packing: Packing = "never") -> Weight:
     return Weight((rows, *parts[0].shape[1:]), parts, packing=packing)
 
 
-def _by_head(whole: Part, heads: int, sizes: Sequence[int]) -> list[Part]:
-    """Unweaves a matrix in which each head has rows of several outputs, `sizes` of each, into one part an output."""
-    step, starts = sum(sizes), (0, *itertools.accumulate(sizes))
-    return [
-        replace(whole, rows=tuple(range(head * step + start, head * step + end) for head in range(heads)))
-        for start, end in itertools.pairwise(starts)
-    ]
+def _bias(part: Part) -> Part:
+    return Part(part.name.removesuffix("weight") + "bias", part.shape[:1], part.rows, part.by_rows)
+
+
+def _by_head(whole: Part, heads: int) -> list[Part]:
+    """Unweaves a matrix in which each head has rows of several outputs, its `by_rows`, into one part an output."""
+    parts, start, step = [], 0, whole.shape[0] // heads
+    for output in whole.by_rows:
+        size = output.count * output.size // heads
+        rows = tuple(range(first, first + size) for first in range(start, whole.shape[0], step))
+        parts.append(replace(whole, rows=rows, by_rows=(output,)))
+        start += size
+    return parts
 
 
 def _frequencies(config: DecoderConfig) -> Weight:
     return Weight((len(config.rope_frequencies),), values=config.rope_frequencies, dtype="float32")
 
 
-def _convolution(module: str, channels: int, taps: int) -> Weight:
-    return Weight((channels, taps), (Part(f"{module}.weight", (channels, 1, taps)),), random_deviation=taps**-0.5)
+def _convolution(module: str, channels: int, taps: int, *splits: Split) -> Weight:
+    part = Part(f"{module}.weight", (channels, 1, taps), by_rows=splits)
+    return Weight((channels, taps), (part,), random_deviation=taps**-0.5)
 
 
-def _vector(name: str, size: int, random_mean: float) -> Weight:
-    return Weight((size,), (Part(name, (size,)),), dtype="float32", random_mean=random_mean)
+def _vector(name: str, size: int, *splits: Split, random_mean: float) -> Weight:
+    return Weight((size,), (Part(name, (size,), by_rows=splits),), dtype="float32", random_mean=random_mean)
 
 
 def _integers(name: str, values: tuple[int, ...], binding: bool = False) -> Weight:

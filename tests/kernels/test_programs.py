@@ -37,8 +37,8 @@ ABSENT = {
     "draft_model": MTP | {"add", "copy_drafts", "find_match"},
     "mtp": {"copy_drafts", "settle_drafter", "fill", "attention"},
 }
-# See test_chain.py, test_experts.py, test_fill.py, test_streams.py and, for those that are fused away, test_layers.py.
-ELSEWHERE = ops_of("chain") | {"sum_experts", "fill_bytes", "join_rows", "swiglu"}
+# See the test file of each op's module and, for those that are fused away, test_layers.py.
+ELSEWHERE = ops_of("chain", "ranks") | {"sum_experts", "fill_bytes", "join_rows", "swiglu"}
 
 
 class CheckingDevice(CpuDevice):
