@@ -16,6 +16,7 @@ SCALED_DEPTH = 128  # of a step over block FP8, whose sum takes one scale; a ste
 TALL_ROWS = 64  # a tile of `multiply.j2` with fewer is short
 
 _MULTIPROCESSORS = 132  # of a large card
+_WIDE_HEAD = 256  # dimensions; a latent is wider
 _NARROW_PLAIN = (
     16 * _MULTIPROCESSORS // 4,
     2048,
@@ -101,6 +102,7 @@ class AttentionTile:
 
 @dataclass(frozen=True)
 class SparseTile:
+    heads: int  # at most, of those that share a key head
     entries: int  # of the cache, which one row's query heads take in at a time
     warps: int
     stages: int
@@ -124,6 +126,14 @@ def product_tile(target: str, dtype: DType, product: Product) -> ProductTile:
     return tile
 
 
+def head_tile(dtype: DType, rows: int, inputs: int) -> ProductTile:
+    """Of a product by head, whose matrices are small. Any prefetch takes a block's whole share of one."""
+    depth = max(16, min(power_of_two(inputs), 32 if dtype == "float32" else 64))
+    if rows <= 32:
+        return ProductTile(16, 64, depth, warps=4, stages=4, prefetch=2 * inputs)
+    return ProductTile(64, 64 if dtype == "float32" else 128, depth, warps=4, stages=3)
+
+
 def attention_tile(target: str, dtype: DType, head_size: int, striped: bool, width: int) -> AttentionTile:
     """Stages change when pages are fetched, and no arithmetic."""
     if dtype == "float32":
@@ -138,8 +148,10 @@ def attention_tile(target: str, dtype: DType, head_size: int, striped: bool, wid
 def sparse_tile(target: str, dtype: DType, head_size: int, striped: bool) -> SparseTile:
     """An entry's address takes two loads, so a prompt's loop needs three stages for each tile that it fetches ahead."""
     if dtype == "float32":
-        return SparseTile(32, warps=4, stages=1)
-    return SparseTile(64, warps=4, stages=1) if striped else SparseTile(32, warps=4, stages=4)
+        return SparseTile(16, 16 if head_size > _WIDE_HEAD else 32, warps=4, stages=1)
+    if head_size > _WIDE_HEAD:
+        return SparseTile(16, 64, warps=4, stages=1) if striped else SparseTile(32, 32, warps=8, stages=3)
+    return SparseTile(16, 64, warps=4, stages=1) if striped else SparseTile(16, 32, warps=4, stages=4)
 
 
 def _few_row_tile(rows: int, outputs: int) -> ProductTile:

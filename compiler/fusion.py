@@ -1,6 +1,7 @@
 """Passes that shorten a graph's op list without changing what it computes, apart from rounding less often."""
 
 from collections import defaultdict
+from collections.abc import Container
 from dataclasses import replace
 
 from recipec.compiler.graph import Graph
@@ -22,7 +23,7 @@ def drop_unused(graph: Graph) -> None:
 
 
 def fuse(graph: Graph) -> None:
-    """Folds gates, residual sums and norms into the products around them, and injections into the next norm."""
+    """Folds gates, residual sums and norms into the products or sums around them, and injections into the next norm."""
     _Fusion(graph).run()
 
 
@@ -40,8 +41,9 @@ class _Fusion:
         rules = {
             "swiglu": self.fold_gate,
             "add": self.fold_residual,
-            "rms_norm": self.split_norm,
+            "rms_norm": self.fold_norm,
             "norm_streams": self.join_injection,
+            "collapse_streams": self.join_injection,
         }
         for index in list(self.ops):
             if rule := rules.get(self.ops[index].name):
@@ -51,15 +53,29 @@ class _Fusion:
     def fold_gate(self, index: int, gate: Op) -> None:
         at = self.open_product(gate.reads["x"], sole_reader=index)
         if at is not None and "gated" not in self.ops[at].attributes and "residual" not in self.ops[at].reads:
-            self.ops[at] = replace(self.ops[at], attributes=self.ops[at].attributes | {"gated": True})
+            self.ops[at] = replace(self.ops[at], attributes=self.ops[at].attributes | gate.attributes | {"gated": True})
             self.redirect(at, index)
 
     def fold_residual(self, index: int, add: Op) -> None:
         residual, update = sorted((add.reads["x"], add.reads["y"]), key=lambda name: self.writer.get(name, -1))
-        at = self.open_product(update, sole_reader=index)
+        at = self.open_product(update, sole_reader=index, kinds=("linear", "sum_ranks"))
         if at is not None and "residual" not in self.ops[at].reads:
             self.ops[at] = replace(self.ops[at], reads=self.ops[at].reads | {"residual": residual})
             self.redirect(at, index)
+
+    def fold_norm(self, index: int, norm: Op) -> None:
+        """A sum of ranks sees whole rows, so it can finish their norm itself."""
+        at = self.open_product(norm.reads["x"], kinds=("sum_ranks",))
+        if at is None or norm.reads["x"] in self.graph.seams:
+            self.split_norm(index, norm)
+            return
+        total = self.ops[at]
+        reads, writes = {"norm_weight": norm.reads["weight"]}, {"normed": norm.writes["out"]}
+        self.ops[at] = replace(
+            total, reads=total.reads | reads, writes=total.writes | writes, attributes=norm.attributes
+        )
+        self.writer[norm.writes["out"]] = at
+        del self.ops[index]
 
     def split_norm(self, index: int, norm: Op) -> None:
         """See `ops.product.linear`. A norm that is not between two products keeps its own launch."""
@@ -95,10 +111,10 @@ class _Fusion:
             self.writer[norm.writes["out"]] = at
             del self.ops[index]
 
-    def open_product(self, name: str, sole_reader: int | None = None) -> int | None:
+    def open_product(self, name: str, sole_reader: int | None = None, kinds: Container[str] = ("linear",)) -> int | None:
         """The product whose output this is, if its epilogue can still grow."""
         at = self.writer.get(name)
-        if at not in self.ops or self.ops[at].name != "linear" or self.ops[at].writes != {"out": name}:
+        if at not in self.ops or self.ops[at].name not in kinds or self.ops[at].writes != {"out": name}:
             return None
         if "first_column" in self.ops[at].attributes:  # it writes only a band of the columns
             return None

@@ -6,7 +6,7 @@ from typing import Protocol
 from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.selection import Selection
 from recipec.compiler.graph import Graph
-from recipec.compiler.models import Model, decoder, qwen38
+from recipec.compiler.models import Model, decoder, glm, qwen38
 from recipec.compiler.models.config import DecoderConfig, Layer
 from recipec.compiler.models.layers import TokenMixers
 from recipec.compiler.rows import Rows
@@ -69,6 +69,8 @@ class Network:
     def _forward(self) -> Forward:
         if self.model.config.streams:
             return qwen38
+        if self.model.config.blending:
+            return glm
         return decoder
 
     def _net(self, graph: Graph, rows: Rows) -> Blocks:

@@ -26,11 +26,15 @@ def rotated(heads: Tensor, angles: Tensor) -> Tensor:
     return torch.cat([low * cos - high * sin, high * cos + low * sin, heads[..., angles.shape[1] :]], dim=-1)
 
 
-def attended(queries: Tensor, entries: Tensor, visible: Tensor) -> Tensor:
-    """`entries` is [2, key head, entry, head size], and `visible` is [row, entry]. A row that sees none gives zeros."""
-    keys, values = entries[:, None].float()
+def attended(queries: Tensor, entries: Tensor, visible: Tensor, scale: float | None = None) -> Tensor:
+    """`entries` is [2, key head, entry, head size], or [1, ...] if the keys are the values. `visible` is [row, entry].
+
+    A row that sees none gives zeros.
+    """
+    widened = entries[:, None].float()
+    keys, values = widened[0], widened[-1]
     heads = queries.float().view(1, len(queries), -1, entries.shape[-1]).transpose(1, 2)
-    mixed = torch.nn.functional.scaled_dot_product_attention(heads, keys, values, visible, enable_gqa=True)
+    mixed = torch.nn.functional.scaled_dot_product_attention(heads, keys, values, visible, scale=scale, enable_gqa=True)
     return torch.where(visible.any(1, keepdim=True), mixed[0].transpose(0, 1).flatten(1), 0)
 
 

@@ -5,23 +5,36 @@ import torch
 from recipec.ops import layers, product
 from recipec.ops.registry import In, MaybeIn, Out, op
 
+LEAST_TOTAL = 1e-20  # added to the sum of the chosen probabilities
+
 
 @op
-def route(logits: In, count: In, chosen: Out, shares: Out, *, experts: int, renormalized: bool) -> None:
+def route(
+    logits: In,
+    count: In,
+    chosen: Out,
+    shares: Out,
+    bias: MaybeIn = None,
+    *,
+    experts: int,
+    renormalized: bool,
+    scale: float = 1.0,
+) -> None:
     """Each row's likeliest experts, best first, with their probabilities. Ties go to the lower id.
 
     A logit that is NaN or infinite counts as 0. One after the experts' is a shared expert's gate, whose sigmoid
-    becomes the last share.
+    becomes the last share; without a gate, that share is 1.
+
+    With a `bias`, probabilities are sigmoids and not a softmax, and experts are ranked by their sum with it.
     """
     live, picks = int(count), chosen.shape[1]
     scores = logits[:live].nan_to_num(0.0, 0.0, 0.0)
-    best = scores[:, :experts].sort(dim=1, descending=True, stable=True).indices[:, :picks]
-    chosen[:live] = best
-    if renormalized:
-        shares[:live, :picks] = scores.gather(1, best).softmax(1)
-    else:
-        shares[:live, :picks] = scores[:, :experts].softmax(1).gather(1, best)
-    shares[:live, picks:] = scores[:, experts:].sigmoid()
+    own, gate = scores[:, :experts], scores[:, experts:]
+    ranked = own if bias is None else own.sigmoid() + bias
+    chosen[:live] = best = ranked.sort(dim=1, descending=True, stable=True).indices[:, :picks]
+    odds = (own.softmax(1) if bias is None else own.sigmoid()).gather(1, best)
+    shares[:live, :picks] = scale * (odds / (odds.sum(1, keepdim=True) + LEAST_TOTAL) if renormalized else odds)
+    shares[:live, picks:] = gate.sigmoid() if gate.shape[1] else 1
 
 
 @op
@@ -47,6 +60,7 @@ def expert_linear(
     *,
     experts: int,
     gated: bool = False,
+    limit: float = 0.0,
     layout: str = "plain",
 ) -> None:
     """Each pair's product with its expert's rows of `weight`. `x` has a row for each row, or one for each pair.
@@ -59,7 +73,7 @@ def expert_linear(
         pairs = (ids == expert).nonzero()[:, 0]
         rows = range(expert * outputs, (expert + 1) * outputs)
         y = product.multiplied(x[pairs // pairs_per_input].float(), layout, weight, scales, factors, rows)
-        out[pairs] = (layers.gated(y) if gated else y).to(out.dtype)
+        out[pairs] = (layers.gated(y, limit) if gated else y).to(out.dtype)
 
 
 @op

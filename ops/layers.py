@@ -11,8 +11,11 @@ def normalized(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
 
 
-def gated(x: Tensor) -> Tensor:
+def gated(x: Tensor, limit: float = 0.0) -> Tensor:
+    """Unless it is 0, `limit` bounds the gate from above and the value from both sides."""
     gate, up = x.chunk(2, dim=-1)
+    if limit:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return torch.nn.functional.silu(gate) * up
 
 
@@ -35,7 +38,7 @@ def add(x: In, y: In, count: In, out: Out) -> None:
 
 
 @op
-def swiglu(x: In, count: In, out: Out) -> None:
+def swiglu(x: In, count: In, out: Out, *, limit: float = 0.0) -> None:
     """A row of `x` holds its gates, then its values."""
     live = int(count)
-    out[:live] = gated(x[:live].float())
+    out[:live] = gated(x[:live].float(), limit)

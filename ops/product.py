@@ -31,6 +31,7 @@ def linear(
     shares: MaybeIn = None,
     *,
     gated: bool = False,
+    limit: float = 0.0,
     eps: float = 0.0,
     layout: str = "plain",
     first_column: int = 0,
@@ -55,7 +56,7 @@ def linear(
     if bias is not None:
         y = y + bias[first_column : first_column + len(weight)]
     if gated:
-        y = layers.gated(y)
+        y = layers.gated(y, limit)
     if routed is not None and shares is not None:
         y = weighted_sum(routed, shares, live) + y * shares[:live, -1:]
     if residual is not None:
@@ -66,6 +67,18 @@ def linear(
         weighted[:live] = y * norm_weight
         padded = torch.nn.functional.pad(y.square(), (0, -y.shape[1] % SQUARE_GROUP))
         out_squares[:, :live] = padded.view(live, -1, SQUARE_GROUP).sum(2).T
+
+
+@op
+def linear_by_head(x: In, weight: In, count: In, out: Out, *, heads: int, first_input: int, transposed: bool) -> None:
+    """Multiplies each head's own columns of `x`, from `first_input` on, by its own rows of `weight`.
+
+    Those are [out, in], or [in, out] if `transposed`.
+    """
+    live, matrices = int(count), torch.unflatten(weight.float(), 0, (heads, -1))
+    matrices = matrices if transposed else matrices.mT
+    inputs = torch.unflatten(x[:live, first_input:][:, : heads * matrices.shape[1]].float(), 1, (heads, -1))
+    out[:live] = (inputs.transpose(0, 1) @ matrices).transpose(0, 1).flatten(1)
 
 
 def multiplied(

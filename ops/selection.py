@@ -49,15 +49,44 @@ def compress_keys(
     for slot, own, position in live_lanes(lanes, first_lane, batch):
         heads = torch.unflatten(projected[own, -size - queries.shape[1] : -size].float(), 1, (-1, size))
         queries[own] = rotated(normalized(heads, q_norm, eps), angles[own]).flatten(1)
-        raw = projected[own, -size:]
-        window = with_history(ring[slot, layer], raw, position)
-        remember(ring[slot, layer], raw, position)
-        end = position + len(raw) - shift
-        closing = torch.arange(max(position - shift, 0) // group, max(end, 0) // group)
-        members = closing[:, None] * group + torch.arange(group)
-        means = window[members - (end - len(window))].float().mean(1, keepdim=True)
-        turned = rotated(normalized(means, k_norm, eps), angles_at(closing * group, frequencies))
+        closing, members = _close_groups(ring[slot, layer], projected[own, -size:], position, group, shift)
+        turned = rotated(
+            normalized(members.mean(1, keepdim=True), k_norm, eps), angles_at(closing * group, frequencies)
+        )
         keys[_key_places(page_table[slot], closing, group, shift)] = turned[:, 0].to(keys.dtype)
+
+
+@op
+def pool_keys(
+    projected: In,
+    k_norm: In,
+    k_bias: In,
+    places: In,
+    lanes: In,
+    page_table: In,
+    ring: InOut,
+    keys: Out,
+    *,
+    first_key: int,
+    layer: int,
+    eps: float,
+    shift: int,
+    first_lane: int,
+    batch: int,
+    width: int,
+) -> None:
+    """A row has a raw key from `first_key` on, and then a gate for each of its channels. Remembers both.
+
+    A row that closes a group stores the sum of its keys, each layer-normed and weighted by a softmax over the group:
+    channel by channel, of its gates plus its row of `places`.
+    """
+    group, size = places.shape
+    for slot, own, position in live_lanes(lanes, first_lane, batch):
+        raw = projected[own, first_key : first_key + 2 * size]
+        closing, members = _close_groups(ring[slot, layer], raw, position, group, shift)
+        normed = torch.nn.functional.layer_norm(members[..., :size], (size,), k_norm.float(), k_bias.float(), eps)
+        pooled = (normed * (members[..., size:] + places).softmax(1)).sum(1)
+        keys[_key_places(page_table[slot], closing, group, shift)] = pooled.to(keys.dtype)
 
 
 @op
@@ -67,6 +96,7 @@ def score_groups(
     lanes: In,
     page_table: In,
     scores: Out,
+    weights: MaybeIn = None,
     *,
     budget: int,
     shift: int,
@@ -75,10 +105,12 @@ def score_groups(
     skipped: int,
     width: int,
     prompt: bool,
+    first_query: int = 0,
 ) -> None:
     """The sum over heads of relu(query . key) / sqrt(size), for the closed groups of rows that have too many.
 
     It works on `width` rows of each lane, after the first `skipped`. `scores` is [batch, width, groups].
+    A row of `weights` ends with a factor for each head, which is divided by the root of their number.
     """
     _, per_page, size = keys.shape
     group = PAGE_TOKENS // per_page
@@ -88,8 +120,10 @@ def score_groups(
         groups = torch.arange(int(closed[-1]))
         compressed = keys[_key_places(page_table[slot], groups, group, shift)].float()
         total = torch.zeros(len(closed), len(groups))
-        for head in torch.split(queries[own].float(), size, dim=1):
-            total += (head @ compressed.T).relu_()
+        heads = torch.split(queries[own, first_query:].float(), size, dim=1)
+        for from_end, head in enumerate(heads, -len(heads)):
+            factor = 1 if weights is None else weights[own, from_end, None].float() * len(heads) ** -0.5
+            total += (head @ compressed.T).relu_() * factor
         written = scores[index, : len(closed), : len(groups)]
         written.copy_(torch.where((groups < closed[:, None]) & (closed[:, None] > budget), total * size**-0.5, written))
 
@@ -137,6 +171,7 @@ def sparse_attention(
     prompt: bool,
     first_gate: int = 0,
     shift: int = 0,
+    scale: float | None = None,
 ) -> None:
     """As `ops.attention.attention`, but a row sees only its chosen groups and what follows its last closed group.
 
@@ -158,7 +193,15 @@ def sparse_attention(
             seen = visible.any(0).nonzero()[:, 0]
             stored = seen + shift
             entries = cache[page_table[slot, stored // PAGE_TOKENS], :, :, stored % PAGE_TOKENS].permute(1, 2, 0, 3)
-            store_gated(out, own, attended(queries[own], entries, visible[:, seen]), gates, first_gate)
+            store_gated(out, own, attended(queries[own], entries, visible[:, seen], scale), gates, first_gate)
+
+
+def _close_groups(ring: Tensor, raw: Tensor, position: int, group: int, shift: int) -> tuple[Tensor, Tensor]:
+    """Remembers a lane's rows. Returns the groups that they close, and those groups' rows [group, member, column]."""
+    window, end = with_history(ring, raw, position), position + len(raw) - shift
+    remember(ring, raw, position)
+    closing = torch.arange(max(position - shift, 0) // group, max(end, 0) // group)
+    return closing, window[closing[:, None] * group + torch.arange(group) - (end - len(window))].float()
 
 
 def _slabs(lanes: Tensor, skipped: int, width: int, group: int, shift: int) -> Iterator[tuple[int, int, slice, Tensor]]:

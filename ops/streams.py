@@ -5,6 +5,7 @@ from torch import Tensor
 
 from recipec.ops.layers import normalized
 from recipec.ops.registry import In, MaybeIn, MaybeOut, Out, op
+from recipec.schema.records import Row
 
 
 def normalized_streams(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -13,9 +14,11 @@ def normalized_streams(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 
 
 @op
-def join_rows(x: In, y: In, count: In, out: Out) -> None:
+def join_rows(x: In, y: In, count: In, out: Out, rows: MaybeIn = None, *, blank: int = 0) -> None:
+    """Given `rows`, one at the position `blank` gets zeros in place of `x`."""
     live = int(count)
-    out[:live] = torch.cat([x[:live], y[:live]], dim=1)
+    left = x[:live] if rows is None else torch.where(rows[:live, Row.POSITION, None] == blank, 0, x[:live])
+    out[:live] = torch.cat([left, y[:live]], dim=1)
 
 
 @op
@@ -35,10 +38,22 @@ def spread_rows(x: In, count: In, out: Out, split: MaybeIn = None) -> None:
 
 
 @op
-def inject(x: In, update: In, gains: In, count: In, injected: Out) -> None:
-    """Adds a block's output to each stream, times that stream's gain."""
+def average_streams(x: In, count: In, out: Out) -> None:
     live = int(count)
-    injected[:live] = x[:live].float() + (gains[:live, :, None] * update[:live, None]).flatten(1)
+    out[:live] = torch.unflatten(x[:live].float(), 1, (-1, out.shape[1])).mean(1)
+
+
+@op
+def inject(x: In, update: In, gains: In, count: In, injected: Out, blend: MaybeIn = None) -> None:
+    """Adds a block's output to each stream, times that stream's gain.
+
+    A row of `blend` is a matrix [from, to], by which the streams are mixed first.
+    """
+    live, count_of_streams = int(count), gains.shape[1]
+    streams = torch.unflatten(x[:live].float(), 1, (count_of_streams, -1))
+    if blend is not None:
+        streams = torch.unflatten(blend[:live], 1, (count_of_streams, -1)).mT @ streams
+    injected[:live] = (streams + gains[:live, :, None] * update[:live, None]).flatten(1)
 
 
 @op
@@ -75,3 +90,43 @@ def mix_streams(x: In, down: In, up: In, count: In, out: Out, gains: MaybeOut = 
     out[:live] = torch.unflatten(torch.sigmoid(low @ up.float().T) * normed, 1, (streams, -1)).mean(1)
     if gains is not None:
         gains[:live] = 2 * torch.sigmoid(projected[:, rank:])
+
+
+@op
+def collapse_streams(
+    x: In,
+    weight: In,
+    base: In,
+    scale: In,
+    norm: In,
+    count: In,
+    out: Out,
+    next_gains: Out,
+    next_blend: Out,
+    update: MaybeIn = None,
+    gains: MaybeIn = None,
+    blend: MaybeIn = None,
+    injected: MaybeOut = None,
+    *,
+    iterations: int,
+    sinkhorn_eps: float,
+    eps: float,
+) -> None:
+    """A block's normed input, as a weighted sum of the streams, and what `inject` needs for that block's output.
+
+    One product of the whole normed row gives the logits of the weights, the gains and the blend. Each of the three
+    has its own `scale`. Given the operands of `inject`, it does that first, as `norm_streams` does.
+    """
+    live, streams = int(count), next_gains.shape[1]
+    if update is not None and gains is not None and injected is not None:
+        inject(x, update, gains, count, injected, blend)
+        x = injected
+    row, sizes = x[:live].float(), torch.tensor([streams, streams, streams**2])
+    logits = normalized(row, torch.ones(()), eps) @ weight.float().T * scale.repeat_interleave(sizes) + base
+    shares = logits[:, :streams, None].sigmoid() + sinkhorn_eps
+    out[:live] = normalized((shares * torch.unflatten(row, 1, (streams, -1))).sum(1), norm, eps)
+    next_gains[:live] = 2 * logits[:, streams : 2 * streams].sigmoid()
+    matrix = torch.unflatten(logits[:, 2 * streams :], 1, (streams, -1)).softmax(2) + sinkhorn_eps
+    for turn in range(2 * iterations - 1):  # columns first and last
+        matrix = matrix / (matrix.sum(1 + turn % 2, keepdim=True) + sinkhorn_eps)
+    next_blend[:live] = matrix.flatten(1)

@@ -51,6 +51,19 @@ def tiny_checkpoint(folder: Path, family: str, *, seed: int = 0, tokenizer: bool
     return folder
 
 
+def experts_apart(name, tensor):
+    """Views of each expert's matrices, by name, if the tensor is transformers' stack of them."""
+    module, _, matrix = name.rpartition(".")
+    if not module.endswith(".experts"):
+        return {name: tensor}
+    matrices = ("gate_proj", "up_proj") if matrix == "gate_up_proj" else (matrix,)
+    return {
+        f"{module}.{expert}.{matrix}.weight": part
+        for expert, whole in enumerate(tensor)
+        for matrix, part in zip(matrices, whole.chunk(len(matrices)), strict=True)
+    }
+
+
 def write_tokenizer(folder: Path) -> None:
     tokens = [*SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
     tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(tokens)}, []))

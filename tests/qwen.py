@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from tests.checkpoints import write_tokenizer
+from tests.checkpoints import experts_apart, write_tokenizer
 
 EOS = 2
 
@@ -139,15 +139,7 @@ def _as_released(name, tensor, fused, table_shards):
     if name.endswith("ngram_embedding.weight"):
         shards = enumerate(tensor.chunk(table_shards))
         return {f"{name.removesuffix('weight')}shard_{index}.weight": shard for index, shard in shards}
-    module, _, matrix = name.rpartition(".")
-    if fused or not module.endswith(".experts"):
-        return {name: tensor}
-    matrices = ("gate_proj", "up_proj") if matrix == "gate_up_proj" else (matrix,)
-    return {
-        f"{module}.{expert}.{matrix}.weight": part
-        for expert, whole in enumerate(tensor)
-        for matrix, part in zip(matrices, whole.chunk(len(matrices)), strict=True)
-    }
+    return {name: tensor} if fused else experts_apart(name, tensor)
 
 
 class _Mtp(nn.Module):

@@ -2,10 +2,12 @@
 
 from recipec.codegen.lower import (
     attention,
+    blending,
     bookkeeping,
     chain,
     experts,
     fill,
+    latents,
     layers,
     ngrams,
     product,
@@ -18,10 +20,12 @@ from recipec.codegen.lower import (
 
 __all__ = [
     "attention",
+    "blending",
     "bookkeeping",
     "chain",
     "experts",
     "fill",
+    "latents",
     "layers",
     "ngrams",
     "product",

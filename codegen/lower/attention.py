@@ -31,14 +31,14 @@ class AttentionConstants(TypedDict):
 
 
 def attention_constants(site: Site) -> AttentionConstants:
-    _, kv_heads, _, size = site["cache"]
+    (_, kv_heads, _, size), scale = site["cache"], site.op.attributes.get("scale")
     return {
         "dtype": site.buffers["cache"].dtype,
         "heads": site["queries"][1] // size,
         "kv_heads": kv_heads,
         "size": size,
         "shift": int(site.op.attributes.get("shift", 0)),
-        "scale": math.log2(math.e) / math.sqrt(size),
+        "scale": math.log2(math.e) * float(scale) if scale else math.log2(math.e) / math.sqrt(size),
         "page_stride": site.stride("cache"),
         "gate_stride": site["gates"][1] if "gates" in site.buffers else 0,
         "first_gate": int(site.op.attributes.get("first_gate", 0)),

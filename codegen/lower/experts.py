@@ -17,8 +17,10 @@ def route(site: Site) -> None:
         "route",
         [capacity],
         warps=1,  # so that no turn of the selection needs a barrier
-        early=["count"],
+        early=["count", "bias"] if "bias" in site.buffers else ["count"],
         experts=site.op.attributes["experts"],
+        scale=site.op.attributes.get("scale", 1.0),
+        least_total=experts.LEAST_TOTAL,
         renormalized=site.op.attributes["renormalized"],
         picks=picks,
         logit_columns=site["logits"][1],

@@ -21,6 +21,7 @@ def elementwise(site: Site) -> None:
         columns=columns,
         block=_COLUMN_BLOCK,
         back=site.op.attributes.get("back"),
+        limit=site.op.attributes.get("limit"),
         state_stride=site.stride("state") if "state" in site.buffers else None,
     )
 

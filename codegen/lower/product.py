@@ -53,6 +53,7 @@ def ready_loop(site: Site, shape: Product, tile: ProductTile) -> Constants:
         "dtype": dtype,
         "outputs": shape.outputs,
         "gated": site.op.attributes.get("gated", False),
+        "limit": site.op.attributes.get("limit"),
         "inputs_per_row": site["x"][0] // shape.rows,
         "tile_rows": tile.rows,
         "tile_columns": tile.columns,
@@ -112,4 +113,31 @@ def linear(site: Site) -> None:
         groups=groups,
         square_rows=square_rows,
         square_group=product.SQUARE_GROUP,
+    )
+
+
+@lowers(product.linear_by_head)
+def linear_by_head(site: Site) -> None:
+    (capacity, stride), dtype = site["x"], site.buffers["x"].dtype
+    heads, transposed = int(site.op.attributes["heads"]), bool(site.op.attributes["transposed"])
+    outputs, inputs = site["out"][1] // heads, site["weight"][0] // heads if transposed else site["weight"][1]
+    tile = tiles.head_tile(dtype, capacity, inputs)
+    site.launch(
+        "linear_by_head",
+        [blocks(outputs, tile.columns), heads, blocks(capacity, tile.rows)],
+        warps=tile.warps,
+        stages=tile.stages,
+        early=["count", "weight"],
+        dtype=dtype,
+        heads=heads,
+        inputs=inputs,
+        outputs=outputs,
+        stride=stride,
+        first_input=site.op.attributes["first_input"],
+        transposed=transposed,
+        tile_rows=tile.rows,
+        tile_columns=tile.columns,
+        tile_depth=tile.depth,
+        prefetches=bool(tile.prefetch) and has_dependent_launch(site.target),
+        line=tiles.LINE_BYTES // ITEM_BYTES[dtype],
     )

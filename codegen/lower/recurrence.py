@@ -16,6 +16,7 @@ _STAGED_SCALARS = 32  # a row's decay and strength, padded to a cache line
 _COMMIT_VALUES = 64  # to a block
 _COMMIT_WARPS = 8
 _SOLVE_WARPS = 4
+_STRETCH_ROWS = 16  # float32 holds the decay over half of them, and its inverse, down to a floor of -10
 _SCAN_VALUES = {"bfloat16": 64, "float32": 16}  # to a block
 _SCAN_WARPS = 4
 _SCAN_STAGE_KIB = 96  # of shared memory for each stage, with room to spare
@@ -33,6 +34,7 @@ def delta_steps(site: Site) -> None:
     batch = int(site.op.attributes["batch"])
     line = LINE_BYTES // ITEM_BYTES["float32"]
     stage_columns = 2 * _padded(key_size) + 2 * _padded(value_size) + _STAGED_SCALARS
+    stage_columns += _padded(key_size) * ("gates" in site.buffers)
     site.reserve("staged", (batch, heads, MAX_WIDTH, stage_columns), "float32")
     site.launch(
         "delta_steps",
@@ -51,6 +53,7 @@ def delta_steps(site: Site) -> None:
         stride=site["projected"][1],
         taps=taps,
         stage_columns=stage_columns,
+        staged_scalars=_STAGED_SCALARS,
         key_slice=min(_KEY_SLICE, _padded(key_size)),
         prefetch_lines=power_of_two(value_size * key_size // line + 1) // 2 if has_dependent_launch(site.target) else 0,
         line=line,
@@ -62,7 +65,7 @@ def delta_steps(site: Site) -> None:
 @lowers(ops.delta_chunks)
 def delta_chunks(site: Site) -> None:
     """All that does not need the matrix is solved for every chunk at once. Only the scan walks them in order."""
-    _, heads, value_size, _ = site["state"]
+    _, heads, value_size, key_size = site["state"]
     batch, width = integers(site, "batch", "width").values()
     chunk, dtype = ops.CHUNK_ROWS, site.buffers["mixed"].dtype
     chunks = blocks(width, chunk)
@@ -70,7 +73,11 @@ def delta_chunks(site: Site) -> None:
     site.reserve("inverses", (batch, chunks, heads, chunk, chunk), "float32")
     site.reserve("scores", (batch, chunks, heads, chunk, chunk), "float32")
     # Each row's factors for its key and query as they read that matrix, for its key in the next one, and its decay.
-    site.reserve("scales", (batch, chunks, heads, 4, chunk), "float32")
+    # Where channels decay apart, the first three are applied beforehand, and only the whole chunk's decay is left.
+    by_channel = "gates" in site.buffers
+    site.reserve("scales", (batch, chunks, heads, _padded(key_size) if by_channel else 4 * chunk), "float32")
+    if by_channel:
+        site.reserve("decayed", (batch, chunks, heads, 3, chunk, _padded(key_size)), dtype)
     site.reserve("plain", (batch, chunks * chunk, heads * value_size), "float32")  # outputs before their norm
     geometry, stride = _geometry(site, _key_heads(site, site["mixed"][1])), site["projected"][1]
     scalars = integers(site, "layer", "first_lane") | {"chunks": chunks}
@@ -78,7 +85,8 @@ def delta_chunks(site: Site) -> None:
         "delta_solve",
         [heads, chunks, batch],
         geometry,
-        warps=_SOLVE_WARPS,
+        warps=_SOLVE_WARPS * (1 + by_channel),
+        stretch=_STRETCH_ROWS,
         early=["lanes", "a_log", "dt_bias"],
         scalars=scalars,
         dtype=dtype,
@@ -149,4 +157,5 @@ def _geometry(site: Site, key_heads: int) -> Constants:
         "value_block": _padded(value_size),
         "state_stride": site.stride("state"),
         "unit_eps": ops.UNIT_EPS,
+        "floor": site.op.attributes.get("floor", 0.0),
     }

@@ -1,7 +1,7 @@
 """Lowers sparse attention and its selector. Grids depend on the shape; tiles, which settle the bits, do not."""
 
 from recipec.codegen import tiles
-from recipec.codegen.kernel import power_of_two
+from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.lower import attention
 from recipec.codegen.lower.rings import integers, ring_constants
 from recipec.codegen.site import Site, blocks, lowers
@@ -23,17 +23,27 @@ _PROMPT_CHOICE = (1024, 4)
 
 @lowers(ops.compress_keys)
 def compress_keys(site: Site) -> None:
+    heads, rotary = site["queries"][1] // site["keys"][1], site["angles"][1]
+    _launch_by_row(site, ["frequencies", "q_norm", "k_norm"], {"heads": heads, "rotary": rotary})
+
+
+@lowers(ops.pool_keys)
+def pool_keys(site: Site) -> None:
+    _launch_by_row(site, ["k_norm", "k_bias", "places"], {"first_key": site.op.attributes["first_key"]})
+
+
+def _launch_by_row(site: Site, weights: list[str], constants: Constants) -> None:
+    """For a kernel that is written with `groups.j2`, and named after its op."""
     per_page, size = site["keys"]
     batch, width = integers(site, "batch", "width").values()
     site.launch(
-        "compress_keys",
+        site.op.name,
         [width, batch],
+        constants,
         ring_constants(site),
-        early=["lanes", "page_table", "frequencies", "q_norm", "k_norm"],
+        early=["lanes", "page_table", *weights],
         scalars=integers(site, "layer", "first_lane"),
-        heads=site["queries"][1] // size,
         size=size,
-        rotary=site["angles"][1],
         group=PAGE_TOKENS // per_page,
         shift=site.op.attributes["shift"],
         eps=site.op.attributes["eps"],
@@ -46,7 +56,8 @@ def compress_keys(site: Site) -> None:
 def score_groups(site: Site) -> None:
     per_page, size = site["keys"]
     batch, width, groups = site["scores"]
-    heads, dtype, prompt = site["queries"][1] // size, site.buffers["keys"].dtype, site.op.attributes["prompt"]
+    first_query, prompt = int(site.op.attributes.get("first_query", 0)), site.op.attributes["prompt"]
+    heads, dtype = (site["queries"][1] - first_query) // size, site.buffers["keys"].dtype
     tile_heads = max(2, power_of_two(heads))  # a product needs 16 columns
     most_tokens = max(1, _SCORED_PAIRS // tile_heads)
     tile_tokens = most_tokens if prompt and dtype != "float32" else min(MAX_WIDTH, most_tokens)
@@ -64,6 +75,8 @@ def score_groups(site: Site) -> None:
         size=size,
         group=PAGE_TOKENS // per_page,
         groups=groups,
+        first_query=first_query,
+        weight_stride=site["weights"][1] if "weights" in site.buffers else None,
         budget=site.op.attributes["budget"],
         shift=site.op.attributes["shift"],
         tile_groups=_SCORED_GROUPS,
@@ -102,16 +115,20 @@ def sparse_attention(site: Site) -> None:
     assert striped or not reuses, "only the rows of a round can reuse a selection"
     tile = tiles.sparse_tile(site.target, site.buffers["cache"].dtype, size, striped)
     # In a round, tile j of what a row sees belongs to stripe j mod stripes, which as a rule gives a block one tile.
-    stripes, dense_below = 1, 0
+    # Many heads make blocks enough by themselves, and each stripe costs a partial result for every head.
+    sharing, latent = constants["heads"] // constants["kv_heads"], site["cache"][0] == 1
+    tile_rows = min(tile.heads, max(16, power_of_two(sharing)))
+    head_tiles, stripes, dense_below = blocks(sharing, tile_rows), 1, 0
     if striped:
-        stripes = min(attention.MAX_STRIPES, blocks((budget + 1) * group + MAX_WIDTH, tile.entries))
+        per_block = tile.entries * blocks(head_tiles, 2)
+        stripes = min(attention.MAX_STRIPES, blocks((budget + 1) * group + MAX_WIDTH, per_block))
         attention.reserve_stripes(site, stripes)
-    else:  # a prompt's first rows drop nothing, and the dense kernel reads each page once for many of them
+    elif not latent:  # a prompt's first rows drop nothing, and the dense kernel reads each page once for many of them
         dense_below = (budget + 1) * group - 1 + constants["shift"]
         attention.attend_densely(site, dense_below=dense_below)
     site.launch(
         "sparse_attention",
-        [constants["kv_heads"] * stripes, width, batch],
+        [constants["kv_heads"] * head_tiles * stripes, width, batch],
         attention.prefetch_constants(site, "cache", size, wanted=striped),
         warps=tile.warps,
         stages=tile.stages,
@@ -122,7 +139,8 @@ def sparse_attention(site: Site) -> None:
         stripes=stripes,
         striped=striped,
         dense_below=dense_below,
-        tile_rows=max(16, power_of_two(constants["heads"] // constants["kv_heads"])),
+        latent=latent,
+        tile_rows=tile_rows,
         tile_entries=tile.entries,
         **constants,
     )

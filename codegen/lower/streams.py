@@ -42,7 +42,7 @@ _LINE_ELEMENTS_PER_WARP = 512
 _COLUMN_BLOCK = 1024
 
 
-@lowers(streams.join_rows, streams.split_streams, streams.spread_rows)
+@lowers(streams.join_rows, streams.split_streams, streams.spread_rows, streams.average_streams)
 def arrange_streams(site: Site) -> None:
     (capacity, x_columns), (out_rows, out_columns) = site["x"], site["out"]
     columns = out_columns * out_rows // capacity
@@ -53,6 +53,7 @@ def arrange_streams(site: Site) -> None:
         columns=columns,
         x_columns=x_columns,
         streams=out_rows // capacity,
+        blank=site.op.attributes.get("blank"),
         block=_COLUMN_BLOCK,
     )
 

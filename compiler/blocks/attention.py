@@ -1,14 +1,16 @@
-"""Rotary attention over a layer's paged cache. `ops.attention` says what a `shift` means."""
+"""Rotary or latent attention over a layer's paged cache. `ops.attention` says what a `shift` means."""
 
 from recipec import ops
 from recipec.compiler.blocks.base import Blocks
 from recipec.compiler.blocks.rings import lane_groups
 from recipec.compiler.blocks.selection import Selection
-from recipec.compiler.models.shapes import AttentionShape
+from recipec.compiler.models.shapes import AttentionShape, LatentShape
 from recipec.ops.registry import OpFunction
 from recipec.schema import records
 from recipec.schema.buffers import PAGE_TOKENS, Buffer
 from recipec.schema.errors import CheckpointError
+
+Options = dict[str, Buffer | float | None]
 
 
 def rope_angles(net: Blocks, frequencies: str, shift: int = 0) -> Buffer:
@@ -37,26 +39,60 @@ def attention(
         )
     graph, rows = layer.graph, layer.rows
     queries = layer.scratch("queries", shape.heads * shape.head_size)
-    operands = {
-        "queries": queries,
-        "cache": graph.paged_state(f"{layer.scope}.kv", (2, shape.kv_heads, PAGE_TOKENS, shape.head_size)),
-        "page_table": graph[records.PAGE_TABLE],
-        "rows": rows.table,
-    }
+    cache = graph.paged_state(f"{layer.scope}.kv", (2, shape.kv_heads, PAGE_TOKENS, shape.head_size))
+    operands = {"queries": queries, "cache": cache} | _paging(layer)
     norms = {name: layer.weight_if_any(name) for name in ("q_norm", "k_norm")}
     graph.emit(ops.attention.rope_store, qkv=projected, angles=angles, count=rows.count, eps=eps, **operands, **norms)
 
-    op: OpFunction = ops.attention.attention
-    options: dict[str, Buffer | int | None] = {"shift": shift or None}
+    options: Options = {}
     if shape.gated:
-        options |= {"gates": projected, "first_gate": (shape.heads + 2 * shape.kv_heads) * shape.head_size}
+        options = {"gates": projected, "first_gate": (shape.heads + 2 * shape.kv_heads) * shape.head_size}
+    return _attend(layer, queries, cache, shift, selection, options)
+
+
+def store_latents(layer: Blocks, projected: Buffer, shape: LatentShape, eps: float) -> Buffer:
+    """Caches each row's latent, and returns that of its queries."""
+    return layer.apply(
+        ops.latents.store_latents,
+        "query_latent",
+        shape.query_rank,
+        projected=projected,
+        q_norm=layer.weight("q_norm"),
+        kv_norm=layer.weight("kv_norm"),
+        cache=_latent_cache(layer, shape),
+        eps=eps,
+        **_paging(layer),
+    )
+
+
+def latent_attention(layer: Blocks, queries: Buffer, shape: LatentShape, selection: Selection) -> Buffer:
+    """No head's keys or values are made: its query is turned toward the latents, and its mix of them is turned back."""
+    turned = layer.linear_by_head(queries, "keys", shape.heads, transposed=True)
+    options: Options = {"scale": shape.key_size**-0.5}
+    mixed = _attend(layer, turned, _latent_cache(layer, shape), selection.shift, selection, options)
+    return layer.linear_by_head(mixed, "values", shape.heads)
+
+
+def _latent_cache(layer: Blocks, shape: LatentShape) -> Buffer:
+    return layer.graph.paged_state(f"{layer.scope}.kv", (1, 1, PAGE_TOKENS, shape.rank))
+
+
+def _paging(layer: Blocks) -> dict[str, Buffer]:
+    return {"page_table": layer.graph[records.PAGE_TABLE], "rows": layer.rows.table}
+
+
+def _attend(
+    layer: Blocks, queries: Buffer, cache: Buffer, shift: int, selection: Selection | None, options: Options
+) -> Buffer:
+    op: OpFunction = ops.attention.attention
+    rows, out = layer.rows, layer.scratch("mixed", queries.shape[1])
+    options = options | _paging(layer) | {"queries": queries, "cache": cache, "shift": shift or None}
     if selection:
         assert selection.shift == shift, "the selector and the attention must agree on where a row stands"
         assert selection.from_earlier_rows or selection.lanes == rows.lanes, "other rows' selection must be `reused`"
         op = ops.selection.sparse_attention
         chosen_lanes = selection.lanes if selection.from_earlier_rows else None
         options |= {"chosen": selection.chosen, "chosen_lanes": chosen_lanes, "group": selection.group}
-    out = layer.scratch("mixed", queries.shape[1])
     for lanes, where in lane_groups(rows):
-        graph.emit(op, lanes=rows.lanes, count=rows.count, out=out, **where, prompt=lanes.prompt, **operands, **options)
+        layer.graph.emit(op, lanes=rows.lanes, count=rows.count, out=out, **where, prompt=lanes.prompt, **options)
     return out

@@ -31,14 +31,22 @@ class Blocks:
     def add(self, x: Buffer, y: Buffer) -> Buffer:
         return self.apply(ops.layers.add, "sum", x.shape[1], x=x, y=y)
 
-    def swiglu(self, x: Buffer) -> Buffer:
-        return self.apply(ops.layers.swiglu, "gated", x.shape[1] // 2, x=x)
+    def swiglu(self, x: Buffer, limit: float | None = None) -> Buffer:
+        return self.apply(ops.layers.swiglu, "gated", x.shape[1] // 2, x=x, limit=limit)
 
     def linear(self, x: Buffer, weight: str) -> Buffer:
         """Adds the weight named `weight` + "_bias", if the model has one."""
         out = self.scratch(weight, self.outputs(weight))
         self.multiply(x, weight, out, bias=self.weight_if_any(f"{weight}_bias"))
         return out
+
+    def linear_by_head(
+        self, x: Buffer, weight: str, heads: int, first_input: int = 0, transposed: bool = False
+    ) -> Buffer:
+        matrices = self.weight(weight)
+        columns = heads * matrices.shape[1] if transposed else matrices.shape[0]
+        options = {"heads": heads, "first_input": first_input, "transposed": transposed}
+        return self.apply(ops.product.linear_by_head, weight, columns, x=x, weight=matrices, **options)
 
     def logits(self, x: Buffer, weight: str, result: str | None) -> Buffer:
         """A product in float32, kept under the name `result` if the host is to be able to read it."""

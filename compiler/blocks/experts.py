@@ -8,13 +8,13 @@ from recipec.schema.buffers import Buffer
 _UNSORTED_ROWS = 32  # up to here each block of a product finds its own pairs, which saves the sort's launch
 
 
-def mixture(layer: Blocks, x: Buffer, shape: ExpertShape) -> Buffer:
-    """Reads the weights `router`, `experts.gate_up`, `experts.down` and any `shared.gate_up` and `shared.down`."""
+def mixture(layer: Blocks, x: Buffer, shape: ExpertShape, limit: float | None = None) -> Buffer:
+    """Reads the weights `router`, `experts.gate_up`, `experts.down`, and any `preference` and `shared.*`."""
     chosen, shares = _route(layer, x, shape)
     routing = {"chosen": chosen} | (_sort(layer, chosen, shape) if layer.rows.capacity > _UNSORTED_ROWS else {})
     # While this runs, the next launch already knows its experts and fetches their weights.
-    shared = layer.swiglu(layer.linear(x, "shared.gate_up")) if shape.shared_width else None
-    inner = _expert_linear(layer, x, "experts.gate_up", routing, shape, gated=True)
+    shared = layer.swiglu(layer.linear(x, "shared.gate_up"), limit) if shape.shared_width else None
+    inner = _expert_linear(layer, x, "experts.gate_up", routing, shape, gated=True, limit=limit)
     routed = _expert_linear(layer, inner, "experts.down", routing, shape, gated=False)
     if shared is None:
         return layer.apply(ops.experts.sum_experts, "mixture", x.shape[1], routed=routed, shares=shares)
@@ -36,6 +36,8 @@ def _route(layer: Blocks, x: Buffer, shape: ExpertShape) -> tuple[Buffer, Buffer
         shares=shares,
         experts=shape.experts,
         renormalized=shape.renormalized,
+        bias=layer.weight("preference") if shape.biased else None,
+        scale=shape.scale,
     )
     return chosen, shares
 
@@ -50,7 +52,13 @@ def _sort(layer: Blocks, chosen: Buffer, shape: ExpertShape) -> dict[str, Buffer
 
 
 def _expert_linear(
-    layer: Blocks, x: Buffer, weight: str, routing: dict[str, Buffer], shape: ExpertShape, gated: bool
+    layer: Blocks,
+    x: Buffer,
+    weight: str,
+    routing: dict[str, Buffer],
+    shape: ExpertShape,
+    gated: bool,
+    limit: float | None = None,
 ) -> Buffer:
     (matrix,) = layer.bands(weight)
     columns = matrix.shape[0] // shape.experts // (2 if gated else 1)
@@ -64,5 +72,6 @@ def _expert_linear(
         out=out,
         experts=shape.experts,
         gated=gated,
+        limit=limit,
     )
     return out

@@ -1,4 +1,4 @@
-"""Gated DeltaNet layers, and the commit of their matrices."""
+"""Layers of the gated delta rule, and the commit of their matrices."""
 
 from recipec import ops
 from recipec.compiler.blocks.base import Blocks
@@ -31,7 +31,9 @@ class DeltaLayers:
         if any(lanes.width > 1 and not lanes.prompt for lanes in net.rows.layout):
             assert len(net.rows.layout) == 1, "the commit would advance other kinds of lanes a second time"
             values = heads * shape.value_size
-            columns = values * shape.key_size if checkpoints else shape.key_heads * shape.key_size + values + heads
+            columns = (
+                values * shape.key_size if checkpoints else shape.key_heads * shape.key_size + values + shape.decays
+            )
             self._records = graph.scratch(f"{net.scope}.delta_records", (layers, net.rows.capacity, columns), "float32")
             graph.commits[self._state.name] = self._commit
 
@@ -41,13 +43,15 @@ class DeltaLayers:
         self._called += 1
         out = layer.scratch("delta", shape.value_heads * shape.value_size)
         conv = layer.weight("conv")
-        operands = {
+        operands: dict[str, Buffer | float | None] = {
             "projected": projected,
             "a_log": layer.weight("a_log"),
             "dt_bias": layer.weight("dt_bias"),
             "norm": layer.weight("delta_norm"),
             "state": self._state,
             "out": out,
+            "gates": layer.linear_by_head(projected, "gates", 2, shape.channels) if shape.floor else None,
+            "floor": shape.floor or None,
         }
         for lanes, group in lane_groups(layer.rows):
             where: dict[str, Buffer | int] = {"lanes": layer.rows.lanes, "layer": inputs.index, **group}
@@ -85,5 +89,6 @@ class DeltaLayers:
             orders=graph[records.ORDERS],
             state=self._state,
             key_heads=self._shape.key_heads,
+            floor=self._shape.floor or None,
             checkpoints=self._checkpoints,
         )

@@ -1,5 +1,6 @@
 """Chooses the groups of tokens that each row of a sparse layer attends to. `ops.selection` has the arithmetic."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from recipec import ops
@@ -12,6 +13,7 @@ from recipec.schema.errors import CheckpointError
 
 _SCORE_BYTES = 128 * 2**20  # a long chunk is scored a slab of rows at a time, so that its scores take no more
 _SLAB_STEP = 64  # rows
+_LAYER_NORM_EPS = 1e-6  # whatever that of the other norms
 
 
 @dataclass(frozen=True)
@@ -47,12 +49,8 @@ class Selector:
         graph, shape = layer.graph, self._shape
         raw_keys = self._raw_keys.layer(self._called)
         self._called += 1
-        operands = {
-            "queries": layer.scratch("selector_queries", shape.heads * shape.head_size),
-            "keys": graph.paged_state(f"{layer.scope}.compressed_keys", (PAGE_TOKENS // shape.group, shape.head_size)),
-            "lanes": layer.rows.lanes,
-            "page_table": graph[records.PAGE_TABLE],
-        }
+        queries = layer.scratch("selector_queries", shape.heads * shape.head_size)
+        operands = {"queries": queries} | _paged_keys(layer, shape)
         for _, where in lane_groups(layer.rows):
             graph.emit(
                 ops.selection.compress_keys,
@@ -68,35 +66,71 @@ class Selector:
                 **operands,
                 **where,
             )
-        return Selection(self._choose(layer, operands), layer.rows.lanes, shape.group, self._shift)
+        return _choose(layer, shape, self._shift, operands)
 
-    def _choose(self, layer: Blocks, operands: dict[str, Buffer]) -> Buffer:
-        graph, shape = layer.graph, self._shape
-        groups = operands["page_table"].shape[0] * PAGE_TOKENS // shape.group
-        slab = _SLAB_STEP * max(1, _SCORE_BYTES // (_SLAB_STEP * groups * ITEM_BYTES["float32"]))
-        chosen = layer.scratch("chosen", shape.budget, "int32")
-        for lanes, where in lane_groups(layer.rows):
-            for skipped in range(0, lanes.width, slab):
-                width = min(slab, lanes.width - skipped)
-                scores = graph.scratch(f"{layer.scope}.scores", (lanes.batch, width, groups), "float32")
-                part = {"first_lane": where["first_lane"], "batch": lanes.batch, "skipped": skipped}
-                graph.emit(
-                    ops.selection.score_groups,
-                    scores=scores,
-                    budget=shape.budget,
-                    shift=self._shift,
-                    width=width,
-                    prompt=lanes.prompt,
-                    **operands,
-                    **part,
-                )
-                graph.emit(
-                    ops.selection.choose_groups,
-                    scores=scores,
-                    lanes=layer.rows.lanes,
-                    chosen=chosen,
-                    group=shape.group,
-                    shift=self._shift,
-                    **part,
-                )
-        return chosen
+
+class PoolingSelector:
+    """The same for a selector with no rotation, which weighs a group's keys by gates and its heads by the row."""
+
+    def __init__(self, net: Blocks, shape: SelectorShape, layers: int, shift: int = 0) -> None:
+        self._shape, self._shift, self._called = shape, shift, 0
+        self._raw_keys = ring(net.graph, f"{net.scope}.raw_keys", layers, shape.group, 2 * shape.head_size)
+
+    def __call__(self, layer: Blocks, projected: Buffer, queries: Buffer) -> Selection:
+        """A row of `projected` ends with the key, its gates and the heads' weights, and one of `queries` with those."""
+        shape, raw_keys = self._shape, self._raw_keys.layer(self._called)
+        self._called += 1
+        operands = _paged_keys(layer, shape)
+        for _, where in lane_groups(layer.rows):
+            layer.graph.emit(
+                ops.selection.pool_keys,
+                projected=projected,
+                **{name: layer.weight(f"selector_{name}") for name in ("k_norm", "k_bias", "places")},
+                ring=raw_keys.state,
+                layer=raw_keys.index,
+                first_key=projected.shape[1] - shape.heads - raw_keys.columns,
+                eps=_LAYER_NORM_EPS,
+                shift=self._shift,
+                **operands,
+                **where,
+            )
+        first_query = queries.shape[1] - shape.heads * shape.head_size
+        asking: dict[str, Buffer | int] = {"queries": queries, "weights": projected, "first_query": first_query}
+        return _choose(layer, shape, self._shift, asking | operands)
+
+
+def _paged_keys(layer: Blocks, shape: SelectorShape) -> dict[str, Buffer]:
+    keys = layer.graph.paged_state(f"{layer.scope}.compressed_keys", (PAGE_TOKENS // shape.group, shape.head_size))
+    return {"keys": keys, "lanes": layer.rows.lanes, "page_table": layer.graph[records.PAGE_TABLE]}
+
+
+def _choose(layer: Blocks, shape: SelectorShape, shift: int, operands: Mapping[str, Buffer | int]) -> Selection:
+    graph = layer.graph
+    groups = graph[records.PAGE_TABLE].shape[0] * PAGE_TOKENS // shape.group
+    slab = _SLAB_STEP * max(1, _SCORE_BYTES // (_SLAB_STEP * groups * ITEM_BYTES["float32"]))
+    chosen = layer.scratch("chosen", shape.budget, "int32")
+    for lanes, where in lane_groups(layer.rows):
+        for skipped in range(0, lanes.width, slab):
+            width = min(slab, lanes.width - skipped)
+            scores = graph.scratch(f"{layer.scope}.scores", (lanes.batch, width, groups), "float32")
+            part = {"first_lane": where["first_lane"], "batch": lanes.batch, "skipped": skipped}
+            graph.emit(
+                ops.selection.score_groups,
+                scores=scores,
+                budget=shape.budget,
+                shift=shift,
+                width=width,
+                prompt=lanes.prompt,
+                **operands,
+                **part,
+            )
+            graph.emit(
+                ops.selection.choose_groups,
+                scores=scores,
+                lanes=layer.rows.lanes,
+                chosen=chosen,
+                group=shape.group,
+                shift=shift,
+                **part,
+            )
+    return Selection(chosen, layer.rows.lanes, shape.group, shift)

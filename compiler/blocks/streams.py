@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from recipec import ops
 from recipec.compiler.blocks.base import Blocks
-from recipec.compiler.models.shapes import StreamShape
+from recipec.compiler.models.shapes import BlendShape, StreamShape
 from recipec.schema.buffers import Buffer
 
 
@@ -12,9 +12,10 @@ from recipec.schema.buffers import Buffer
 class Mixed:
     x: Buffer  # [rows, hidden]: the block's input
     gains: Buffer | None  # float32 [rows, streams]; a final mixer has none
+    blend: Buffer | None = None  # float32 [rows, streams * streams]
 
 
-def spread(net: Blocks, x: Buffer, shape: StreamShape) -> Buffer:
+def spread(net: Blocks, x: Buffer, shape: StreamShape | BlendShape) -> Buffer:
     """A residual whose streams are all `x`."""
     return net.apply(ops.streams.spread_rows, "streams", shape.streams * x.shape[1], x=x)
 
@@ -32,11 +33,34 @@ def mix(net: Blocks, residual: Buffer, shape: StreamShape, eps: float) -> Mixed:
     return Mixed(x, gains)
 
 
+def collapse(net: Blocks, residual: Buffer, shape: BlendShape, eps: float) -> Mixed:
+    """Reads the weights `weight`, `base` and `scale`, and the block's own `norm`."""
+    gains, blend = net.scratch("gains", shape.streams, "float32"), net.scratch("blend", shape.streams**2, "float32")
+    x = net.apply(
+        ops.streams.collapse_streams,
+        "collapsed",
+        residual.shape[1] // shape.streams,
+        x=residual,
+        **{name: net.weight(name) for name in ("weight", "base", "scale", "norm")},
+        next_gains=gains,
+        next_blend=blend,
+        iterations=shape.iterations,
+        sinkhorn_eps=shape.eps,
+        eps=eps,
+    )
+    return Mixed(x, gains, blend)
+
+
+def average(net: Blocks, residual: Buffer, shape: BlendShape) -> Buffer:
+    return net.apply(ops.streams.average_streams, "mean", residual.shape[1] // shape.streams, x=residual)
+
+
 def inject(net: Blocks, residual: Buffer, y: Buffer, mixed: Mixed) -> Buffer:
     """Adds `y`, the output of the block that read `mixed`."""
     assert mixed.gains is not None, "a final mixer has no gains to inject with"
     out = net.scratch("streams", residual.shape[1])
-    net.graph.emit(ops.streams.inject, x=residual, update=y, gains=mixed.gains, count=net.rows.count, injected=out)
+    factors = {"gains": mixed.gains, "blend": mixed.blend}
+    net.graph.emit(ops.streams.inject, x=residual, update=y, **factors, count=net.rows.count, injected=out)
     return out
 
 
@@ -53,6 +77,7 @@ def feed_back(net: Blocks, residual: Buffer, embedding: Buffer, shape: StreamSha
     return net.apply(ops.streams.spread_rows, "streams", residual.shape[1], x=embedding, split=projected)
 
 
-def join(net: Blocks, a: Buffer, b: Buffer) -> Buffer:
-    """Two rows side by side."""
-    return net.apply(ops.streams.join_rows, "joined", a.shape[1] + b.shape[1], x=a, y=b)
+def join(net: Blocks, a: Buffer, b: Buffer, blank: int | None = None) -> Buffer:
+    """Two rows side by side. At the position `blank`, zeros stand for the first."""
+    rows = None if blank is None else net.rows.table
+    return net.apply(ops.streams.join_rows, "joined", a.shape[1] + b.shape[1], x=a, y=b, rows=rows, blank=blank)

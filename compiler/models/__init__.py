@@ -2,16 +2,24 @@
 
 from dataclasses import dataclass
 
-from recipec.compiler.models import attention_config, hybrid_config
+from recipec.compiler.models import attention_config, glm_config, hybrid_config
 from recipec.compiler.models.config import DecoderConfig
 from recipec.compiler.models.published import UNIMPLEMENTED, model_type, refuse_unimplemented
 from recipec.compiler.models.weights import decoder_tensors, decoder_weights
 from recipec.compiler.spec import ModelSpec
 from recipec.compiler.splits import check_splits
 from recipec.compiler.weight_table import WeightTable
+from recipec.schema.errors import CheckpointError
 from recipec.schema.shards import StoredTensor
 
-CONFIG_KEYS = ("architectures", "model_type", *attention_config.KEYS, *hybrid_config.KEYS, *UNIMPLEMENTED)
+CONFIG_KEYS = (
+    "architectures",
+    "model_type",
+    *attention_config.KEYS,
+    *hybrid_config.KEYS,
+    *glm_config.KEYS,
+    *UNIMPLEMENTED,
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,12 @@ def read_config(spec: ModelSpec) -> DecoderConfig:
     refuse_unimplemented(spec.config, spec.origin)
     if found in attention_config.FAMILIES:
         return attention_config.read_config(spec, found)
-    return hybrid_config.read_config(spec, found)
+    is_glm = found.removesuffix("_text") in glm_config.FAMILIES
+    config = glm_config.read_config(spec) if is_glm else hybrid_config.read_config(spec, found)
+    if all(layer.delta for layer in config.layers):
+        count = len(config.layers)
+        raise CheckpointError(f"{spec.origin}: none of the {count} layers has attention, which is not implemented")
+    return config
 
 
 def open_model(spec: ModelSpec) -> Model:

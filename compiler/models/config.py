@@ -5,8 +5,10 @@ from typing import Any
 
 from recipec.compiler.models.shapes import (
     AttentionShape,
+    BlendShape,
     DeltaShape,
     ExpertShape,
+    LatentShape,
     NgramShape,
     SelectorShape,
     StreamShape,
@@ -16,7 +18,7 @@ from recipec.compiler.weight_table import share
 
 @dataclass(frozen=True)
 class Layer:
-    delta: bool = False  # mixes tokens with a Gated DeltaNet, not with attention
+    delta: bool = False  # mixes tokens with the delta rule, not with attention
     experts: bool = False
     ngram_primes: tuple[int, ...] = ()  # the rows of each head in its n-gram table, if it has one
 
@@ -33,7 +35,7 @@ class DecoderConfig:
     hidden: int
     intermediate: int  # of a layer with no experts
     layers: tuple[Layer, ...]
-    attention: AttentionShape
+    attention: AttentionShape | LatentShape
     vocabulary: int  # rows of the embedding and the head
     max_positions: int
     norm_eps: float
@@ -44,18 +46,22 @@ class DecoderConfig:
     o_bias: bool = False
     mlp_bias: bool = False
     qk_norm: bool = False
+    gate_limit: float | None = None  # bounds both inputs of every SwiGLU
 
     experts: ExpertShape | None = None
     delta: DeltaShape | None = None
     selector: SelectorShape | None = None
     streams: StreamShape | None = None
+    blending: BlendShape | None = None
     ngrams: NgramShape | None = None
     ngram_table: NgramTable | None = None
     mtp: Layer | None = None  # set if the MTP layer is compiled
+    mtp_blanks_first_token: bool = False  # its first pair has zeros for an embedding
     full_checkpoints: bool = False  # a round keeps each row's recurrent matrices, not records to replay
 
     # How the checkpoint stores it.
     prefix: str = "model."
+    mtp_prefix: str = "mtp."
     norms_plus_one: bool = False  # a norm multiplies by 1 + w
     delta_by_key_head: bool = False  # two projections, each of which holds a key head's share of several outputs
 
@@ -68,7 +74,8 @@ class DecoderConfig:
         """With one rank's heads and widths, as the weight table splits them. The vocabulary stays whole."""
 
         def shared(shape: Any, *fields: str) -> Any:
-            return shape and replace(shape, **{field: share(getattr(shape, field), ranks) for field in fields})
+            own = (field for field in fields if hasattr(shape, field))
+            return shape and replace(shape, **{field: share(getattr(shape, field), ranks) for field in own})
 
         return replace(
             self,

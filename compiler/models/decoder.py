@@ -26,7 +26,8 @@ def feedback(net: Blocks, config: DecoderConfig, x: Buffer) -> Buffer:
 
 def mtp_body(net: Blocks, config: DecoderConfig, layer: Layer, mixers: TokenMixers, fed: Buffer) -> Buffer:
     mtp, eps = net.within("mtp"), config.norm_eps
-    pair = join(mtp, mtp.rms_norm(embed(net, "embedding"), "token_norm", eps), mtp.rms_norm(fed, "feedback_norm", eps))
+    token = mtp.rms_norm(embed(net, "embedding"), "token_norm", eps)
+    pair = join(mtp, token, mtp.rms_norm(fed, "feedback_norm", eps), blank=1 if config.mtp_blanks_first_token else None)
     return feedback(mtp, config, _layer(mtp.within("layer"), config, layer, mixers, mtp.linear(pair, "feedback")))
 
 

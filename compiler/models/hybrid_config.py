@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
@@ -13,14 +13,15 @@ from recipec.compiler.models.published import (
     Published,
     PublishedExperts,
     Size,
-    refuse_layer_types,
+    Small,
     refuse_unimplemented,
+    selector_shape,
+    typed_layers,
     validated,
 )
 from recipec.compiler.models.rope import read_frequencies
-from recipec.compiler.models.shapes import DeltaShape, NgramShape, SelectorShape, StreamShape
+from recipec.compiler.models.shapes import DeltaShape, NgramShape, StreamShape
 from recipec.compiler.spec import ModelSpec
-from recipec.schema.buffers import PAGE_TOKENS
 from recipec.schema.errors import CheckpointError
 
 # What transformers assumes for a key that config.json leaves out.
@@ -60,27 +61,25 @@ _ATTENTION = ("full_attention", "indexed_attention", "qwen_sparse_attention")  #
 _UNIMPLEMENTED = {"attn_output_gate": (True,)}
 _UNIMPLEMENTED_MTP = {"mtp_num_hidden_layers": (1,), "mtp_use_dedicated_embeddings": (False,)}
 
-_Small = Annotated[int, Field(gt=0, le=1024)]
-
 
 class _Published(Published):
     full_attention_interval: Size = 4
     linear_conv_kernel_dim: int = Field(4, gt=1, le=8)
-    linear_key_head_dim: _Small = 128
-    linear_value_head_dim: _Small = 128
-    linear_num_key_heads: _Small = 16
-    linear_num_value_heads: _Small = 32
+    linear_key_head_dim: Small = 128
+    linear_value_head_dim: Small = 128
+    linear_num_key_heads: Small = 16
+    linear_num_value_heads: Small = 32
     output_gate_type: Literal["silu", "sigmoid"] | None = None
 
 
 class _Qwen38(BaseModel):
     hc_count: int = Field(4, gt=1, le=16)
     hc_lowrank: Size = 320
-    indexer_n_heads: _Small
+    indexer_n_heads: Small
     indexer_kv_heads: Literal[1]
-    indexer_head_dim: _Small
+    indexer_head_dim: Small
     indexer_budget: Size
-    indexer_compress_ratio: _Small
+    indexer_compress_ratio: Small
     ple_layer_ids: list[int] | None = None
     ple_embed_dim: Size | None = None
     ple_conv_kernel_size: int = Field(4, gt=1, le=8)
@@ -135,12 +134,7 @@ def read_config(spec: ModelSpec, model_type: str) -> DecoderConfig:
 def _layer_types(published: _Published, origin: str) -> list[str]:
     count, interval = published.num_hidden_layers, published.full_attention_interval
     kinds = published.layer_types or [_DELTA if (index + 1) % interval else _ATTENTION[0] for index in range(count)]
-    if len(kinds) < count:
-        raise CheckpointError(f"{origin}: layer_types has {len(kinds)} entries, and num_hidden_layers is {count}")
-    refuse_layer_types(kinds[:count], {_DELTA, *_ATTENTION}, origin)
-    if set(kinds[:count]) == {_DELTA}:
-        raise CheckpointError(f"{origin}: none of the {count} layers has attention, which is not implemented")
-    return kinds[:count]
+    return typed_layers("layer_types", kinds, count, {_DELTA, *_ATTENTION}, origin)
 
 
 def _delta(published: _Published, origin: str) -> DeltaShape:
@@ -157,15 +151,13 @@ def _delta(published: _Published, origin: str) -> DeltaShape:
 
 def _with_qwen38(config: DecoderConfig, published: _Qwen38, origin: str) -> DecoderConfig:
     group, size = published.indexer_compress_ratio, published.indexer_head_dim
-    if PAGE_TOKENS % group or published.indexer_budget % group:
-        raise CheckpointError(
-            f"{origin}: indexer_compress_ratio is {group}; it must divide indexer_budget, and {PAGE_TOKENS}"
-        )
+    keys = ("indexer_compress_ratio", "indexer_budget")
+    selector = selector_shape(published.indexer_n_heads, size, group, published.indexer_budget, keys, origin)
     if size < (turning := 2 * len(config.rope_frequencies)):
         raise CheckpointError(f"{origin}: indexer_head_dim is {size}, which is less than the {turning} that RoPE turns")
     config = replace(
         config,
-        selector=SelectorShape(published.indexer_n_heads, size, group, published.indexer_budget // group),
+        selector=selector,
         streams=StreamShape(published.hc_count, published.hc_lowrank),
     )
     return _with_ngrams(config, published, origin) if published.ple_layer_ids else config

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 
 from recipec.compiler.blocks import Blocks
-from recipec.compiler.blocks.attention import attention, rope_angles
+from recipec.compiler.blocks.attention import attention, latent_attention, rope_angles, store_latents
 from recipec.compiler.blocks.experts import mixture
 from recipec.compiler.blocks.ranks import gathered_logits, summed, summed_linear
 from recipec.compiler.blocks.recurrence import DeltaLayers
-from recipec.compiler.blocks.selection import Selection, Selector
+from recipec.compiler.blocks.selection import PoolingSelector, Selection, Selector
 from recipec.compiler.models.config import DecoderConfig, Layer
+from recipec.compiler.models.shapes import AttentionShape, LatentShape
 from recipec.schema.buffers import Buffer
 
 
@@ -28,27 +29,44 @@ class TokenMixers:
         reused: Selection | None = None,
     ) -> None:
         self._config, self._shift, self.selection = config, shift, reused
-        self._angles, self._selector = rope_angles(net, "rope_frequencies", shift), None
+        self._selector: Selector | None = None
+        self._pooling: PoolingSelector | None = None
         recurrent, eps = sum(layer.delta for layer in layers), config.norm_eps
+        if config.rope_frequencies:
+            self._angles = rope_angles(net, "rope_frequencies", shift)
         if config.delta and recurrent:
             self._delta = DeltaLayers(net, config.delta, recurrent, eps, config.full_checkpoints)
-        if config.selector and not reused:
+        if config.selector and not reused and isinstance(config.attention, LatentShape):
+            self._pooling = PoolingSelector(net, config.selector, len(layers) - recurrent, shift)
+        elif config.selector and not reused:
             self._selector = Selector(net, config.selector, len(layers) - recurrent, "rope_frequencies", eps, shift)
 
     def __call__(self, net: Blocks, layer: Layer, x: Buffer) -> Buffer:
         if layer.delta:
             return summed_linear(net, self._delta(net, net.linear(x, "in")), "out")
-        projected, shape, eps = net.linear(x, "qkv"), self._config.attention, self._config.norm_eps
+        shape = self._config.attention
+        mixed = self._latent(net, shape, x) if isinstance(shape, LatentShape) else self._rotary(net, shape, x)
+        return summed_linear(net, mixed, "o")
+
+    def _rotary(self, net: Blocks, shape: AttentionShape, x: Buffer) -> Buffer:
+        projected, eps = net.linear(x, "qkv"), self._config.norm_eps
         if self._selector:
             self.selection = self._selector(net, projected, self._angles)
-        mixed = attention(net, projected, self._angles, shape, eps, shift=self._shift, selection=self.selection)
-        return summed_linear(net, mixed, "o")
+        return attention(net, projected, self._angles, shape, eps, shift=self._shift, selection=self.selection)
+
+    def _latent(self, net: Blocks, shape: LatentShape, x: Buffer) -> Buffer:
+        projected = net.linear(x, "latents")
+        queries = net.linear(store_latents(net, projected, shape, self._config.norm_eps), "queries")
+        if self._pooling:
+            self.selection = self._pooling(net, projected, queries)
+        assert self.selection
+        return latent_attention(net, queries, shape, self.selection)
 
 
 def feed_forward(net: Blocks, config: DecoderConfig, layer: Layer, x: Buffer) -> Buffer:
     if config.experts and layer.experts:
-        return summed(net, mixture(net, x, config.experts))
-    return summed_linear(net, net.swiglu(net.linear(x, "gate_up")), "down")
+        return summed(net, mixture(net, x, config.experts, config.gate_limit))
+    return summed_linear(net, net.swiglu(net.linear(x, "gate_up"), config.gate_limit), "down")
 
 
 def logits(net: Blocks, config: DecoderConfig, x: Buffer, result: str | None = None) -> Buffer:

@@ -5,9 +5,10 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
-from recipec.compiler.models.shapes import AttentionShape, ExpertShape
+from recipec.compiler.models.shapes import AttentionShape, ExpertShape, SelectorShape
 from recipec.compiler.spec import ModelSpec
 from recipec.compiler.wording import listed, shown
+from recipec.schema.buffers import PAGE_TOKENS
 from recipec.schema.errors import CheckpointError
 
 ARCHITECTURES = {
@@ -20,6 +21,7 @@ ARCHITECTURES = {
     "Qwen3_5ForConditionalGeneration": "qwen3_5",
     "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe",
     "Qwen4ExpForConditionalGeneration": "qwen4_exp",
+    "Glm5NextForConditionalGeneration": "glm5_next",
 }
 # The text model of a vision-language family, saved by itself.
 _TEXT_ARCHITECTURES = {
@@ -41,6 +43,7 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
 }
 
 Size = Annotated[int, Field(gt=0, le=2**24)]
+Small = Annotated[int, Field(gt=0, le=1024)]
 Positive = Annotated[float, Field(gt=0, lt=1e30)]
 
 _Fields = TypeVar("_Fields", bound=BaseModel)
@@ -89,15 +92,28 @@ class PublishedExperts(BaseModel):
     mlp_only_layers: list[int] | None = None
 
     def shape(self, origin: str) -> ExpertShape | None:
-        experts, chosen = self.num_experts, self.num_experts_per_tok
-        if 0 < experts < chosen:
-            raise CheckpointError(f"{origin}: num_experts_per_tok is {chosen}, and there are only {experts} experts")
         widths = self.moe_intermediate_size, self.shared_expert_intermediate_size
-        return ExpertShape(experts, chosen, *widths, self.norm_topk_prob) if experts else None
+        shape = ExpertShape(self.num_experts, self.num_experts_per_tok, *widths, self.norm_topk_prob)
+        return checked_experts(shape, origin) if shape.experts else None
 
     def in_layer(self, index: int) -> bool:
         sparse = (index + 1) % self.decoder_sparse_step == 0 and index not in (self.mlp_only_layers or ())
         return sparse and self.num_experts > 0
+
+
+def checked_experts(shape: ExpertShape, origin: str) -> ExpertShape:
+    if shape.experts < shape.chosen:
+        raise CheckpointError(
+            f"{origin}: num_experts_per_tok is {shape.chosen}, and there are only {shape.experts} experts"
+        )
+    return shape
+
+
+def selector_shape(heads: int, size: int, group: int, tokens: int, keys: tuple[str, str], origin: str) -> SelectorShape:
+    """`keys` name the group and the budget of tokens."""
+    if PAGE_TOKENS % group or tokens % group:
+        raise CheckpointError(f"{origin}: {keys[0]} is {group}; it must divide {keys[1]}, and {PAGE_TOKENS}")
+    return SelectorShape(heads, size, group, tokens // group)
 
 
 def flattened(config: dict[str, Any]) -> dict[str, Any]:
@@ -136,9 +152,17 @@ def refuse_unimplemented(
             raise CheckpointError(f"{origin}: {key} is {shown(value)}, which is not implemented{hint}")
 
 
-def refuse_layer_types(found: list[str], known: set[str], origin: str) -> None:
+def typed_layers(key: str, kinds: list[str], count: int, known: set[str], origin: str) -> list[str]:
+    """The first `count` of a list that has an entry for each layer."""
+    if len(kinds) < count:
+        raise CheckpointError(f"{origin}: {key} has {len(kinds)} entries, and num_hidden_layers is {count}")
+    refuse_layer_types(kinds[:count], known, origin, key)
+    return kinds[:count]
+
+
+def refuse_layer_types(found: list[str], known: set[str], origin: str, key: str = "layer_types") -> None:
     if unknown := sorted(set(found) - known):
-        raise CheckpointError(f"{origin}: layer_types holds {listed(unknown, 'and')}, which is not implemented")
+        raise CheckpointError(f"{origin}: {key} holds {listed(unknown, 'and')}, which is not implemented")
 
 
 def validated(fields: type[_Fields], values: dict[str, Any], where: str) -> _Fields:

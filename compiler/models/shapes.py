@@ -15,6 +15,20 @@ class AttentionShape:
 
 
 @dataclass(frozen=True)
+class LatentShape:
+    """Attention with one cached vector to a token, from which every head's key and value follow by a product.
+
+    A projected row holds the queries' latent, then the cached one, then the selector's key, gates and head weights.
+    """
+
+    heads: int
+    query_rank: int
+    rank: int
+    key_size: int
+    value_size: int
+
+
+@dataclass(frozen=True)
 class SelectorShape:
     """Chooses the groups of tokens that a row attends to."""
 
@@ -26,7 +40,11 @@ class SelectorShape:
 
 @dataclass(frozen=True)
 class DeltaShape:
-    """A Gated DeltaNet. A projected row holds q, k, v, the output gates z, then each value head's b, then its a."""
+    """A Gated DeltaNet. A projected row holds q, k, v, the output gates z, then each value head's b, then its a.
+
+    With a `floor`, it is Kimi Delta Attention, where each key channel has an a of its own. A projected row then holds
+    q, k, v, the low-rank inputs of z and of a, which are as wide as a key, and b.
+    """
 
     key_heads: int
     value_heads: int
@@ -34,6 +52,12 @@ class DeltaShape:
     value_size: int
     taps: int  # of the convolution over q, k and v
     gate: Literal["silu", "sigmoid"]
+    floor: float = 0.0  # of the logarithm of a row's decay
+
+    @property
+    def decays(self) -> int:
+        """Of one row."""
+        return self.value_heads * (self.key_size if self.floor else 1)
 
     @property
     def channels(self) -> int:
@@ -47,6 +71,8 @@ class ExpertShape:
     width: int
     shared_width: int  # 0: no shared expert
     renormalized: bool  # the chosen experts' probabilities are scaled to sum to 1
+    biased: bool = False  # scores are sigmoids, the choice adds a bias to them, and a shared expert has no gate
+    scale: float = 1.0  # of the chosen experts' shares
 
 
 @dataclass(frozen=True)
@@ -55,6 +81,15 @@ class StreamShape:
 
     streams: int
     rank: int
+
+
+@dataclass(frozen=True)
+class BlendShape:
+    """Manifold-constrained hyperconnections, which also blend the streams by a doubly stochastic matrix."""
+
+    streams: int
+    iterations: int  # of Sinkhorn's scaling
+    eps: float
 
 
 @dataclass(frozen=True)

@@ -18,11 +18,13 @@ ODD = ExpertShape(experts=5, chosen=2, width=48, shared_width=0, renormalized=Fa
 # Real widths. Fewer experts than the models have keep the weights small; routing is tested with all of them.
 FLASH = ExpertShape(experts=32, chosen=10, width=640, shared_width=640, renormalized=True)
 QWEN35 = ExpertShape(experts=16, chosen=8, width=512, shared_width=512, renormalized=True)
+GLM = ExpertShape(experts=10, chosen=8, width=2048, shared_width=2048, renormalized=True, biased=True, scale=2.5)
 QWEN3 = ExpertShape(experts=16, chosen=8, width=768, shared_width=0, renormalized=True)
 
 
 def declare_mixture(case, hidden, shape, kind, shared_kind):
-    declare(case, "router", "plain", shape.experts + bool(shape.shared_width), hidden)
+    declare(case, "router", "plain", shape.experts + (shape.shared_width > 0 and not shape.biased), hidden)
+    case.given("net.preference", case.noise(shape.experts, scale=0.2), dtype="float32")
     declare(case, "experts.gate_up", kind, shape.experts * 2 * shape.width, hidden, unit_rows=shape.width)
     declare(case, "experts.down", kind, shape.experts * hidden, shape.width, unit_rows=hidden)
     if shape.shared_width:
@@ -87,6 +89,10 @@ def test_the_ops_match_transformers(family, shape):
         (24, 22, 80, ODD, "fp8 blocks", None),  # some experts have more rows than a tile
         (40, 33, 64, TINY, "nvfp4", "mxfp8"),
         (192, 170, 32, ODD, "plain", None),  # the same, sorted
+        (2, 2, 64, replace(TINY, biased=True, scale=2.5), "plain", "plain"),
+        (8, 6, 4096, GLM, "nvfp4", "fp8 blocks"),
+        (128, 100, 4096, GLM, "nvfp4", "fp8 blocks"),
+        (8, 6, 4096, replace(GLM, width=512, shared_width=512), "fp8 blocks", "fp8 blocks"),
         (1, 1, 2560, FLASH, "nvfp4", "mxfp8"),
         (32, 29, 2560, FLASH, "nvfp4", "mxfp8"),
         (64, 50, 2560, FLASH, "nvfp4", "plain"),
@@ -102,7 +108,7 @@ def test_a_mixture(backend, capacity, live, hidden, shape, kind, shared_kind):
     needs_gpu(case, hidden > 100)
     declare_mixture(case, hidden, shape, kind, shared_kind)
     net, x = rows_of(case, capacity, live), given_rows(case, "x", case.noise(live, hidden), capacity)
-    net.add(x, mixture(net, x, shape))
+    net.add(x, mixture(net, x, shape, limit=1.0 if shape.biased else None))
     out = kept(case, "out")
     fusion.fuse(case.graph)
     assert len(case.graph.ops) == 6 + (capacity > 32)
@@ -126,8 +132,10 @@ def test_a_row_has_the_same_bits_sorted_or_not(backend, kind):
     assert all(torch.equal(other[-1], first[-1]) for other in others)
 
 
-@pytest.mark.parametrize(("experts", "picks", "renormalized"), [(6, 3, False), (512, 10, True)])
-def test_routing_breaks_ties_and_survives_nan(backend, experts, picks, renormalized):
+@pytest.mark.parametrize(
+    ("experts", "picks", "renormalized", "biased"), [(6, 3, False, False), (512, 10, True, False), (288, 8, True, True)]
+)
+def test_routing_breaks_ties_and_survives_nan(backend, experts, picks, renormalized, biased):
     case = Case(backend)
     logits = case.noise(6, experts + 1) - 10
     logits[0] = torch.nan
@@ -143,6 +151,7 @@ def test_routing_breaks_ties_and_survives_nan(backend, experts, picks, renormali
         shares=shares,
         experts=experts,
         renormalized=renormalized,
+        bias=case.given("bias", torch.full((experts,), -1e-9), dtype="float32") if biased else None,
     )
     view = case.check()
     assert view(chosen)[:3, :3].tolist() == [[0, 1, 2], [2, 3, 5], [0, 1, 2]]

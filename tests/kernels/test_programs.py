@@ -1,5 +1,6 @@
 """Every op of real programs, checked while the engine serves requests that fill, pad and cross pages."""
 
+import os
 import random
 from collections import Counter
 from dataclasses import replace
@@ -18,6 +19,7 @@ from recipec.runtime.messages import Options, Sampling
 from tests.checkpoints import tiny_checkpoint, write_recipe
 from tests.conftest import EMULATED
 from tests.engines import Forbidding, generate
+from tests.glm import tiny_glm
 from tests.kernels.interpreter import INTERPRETED
 from tests.kernels.rig import Lockstep, interpreting_device
 from tests.qwen import tiny_qwen38
@@ -27,18 +29,21 @@ def ops_of(*modules):
     return {name for name, op in OPS.items() if op.function.__module__.rpartition(".")[2] in modules}
 
 
-HYBRID = ops_of("experts", "ngrams", "recurrence", "rings", "selection", "streams")
+HYBRID = ops_of("experts", "latents", "ngrams", "recurrence", "rings", "selection", "streams") | {"linear_by_head"}
 # The interpreter is slow, and other tests cover these at many shapes.
 HEAVY = {"linear", "embed", "rms_norm"} | ops_of("attention") | HYBRID
 
+QWEN = ops_of("ngrams") | {"rope_angles", "rope_store", "compress_keys", "mix_streams", "norm_streams", "split_streams"}
+GLM = {"linear_by_head", "store_latents", "pool_keys", "collapse_streams", "average_streams", "join_rows"}
 MTP = HYBRID | {"continue_copy", "keep_boundary"}
 ABSENT = {
     "copy": MTP | {"add", "draw_drafts", "settle_drafter", "fill"},
     "draft_model": MTP | {"add", "copy_drafts", "find_match"},
-    "mtp": {"copy_drafts", "settle_drafter", "fill", "attention"},
+    "mtp": GLM | {"copy_drafts", "settle_drafter", "fill", "attention"},
+    "glm": QWEN | {"copy_drafts", "settle_drafter", "fill", "attention", "add"},
 }
 # See the test file of each op's module and, for those that are fused away, test_layers.py.
-ELSEWHERE = ops_of("chain", "ranks") | {"sum_experts", "fill_bytes", "join_rows", "swiglu"}
+ELSEWHERE = ops_of("chain", "ranks") | {"sum_experts", "fill_bytes", "swiglu"}
 
 
 class CheckingDevice(CpuDevice):
@@ -82,6 +87,8 @@ def model_and_drafter(folder, drafter):
         layers = {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"], "ple_layer_ids": [1]}
         model = {"checkpoint": tiny_qwen38(folder / "target", **layers), "quantize": "nvfp4", "lookup_tables": "host"}
         return model, {"steps": 2, "reuse_selection": True}
+    if drafter == "glm":
+        return {"checkpoint": tiny_glm(folder / "target"), "quantize": "fp8"}, {"kind": "mtp", "steps": 2}
     if drafter == "copy":
         return {"checkpoint": tiny_checkpoint(folder / "target", "qwen3")}, {}
     draft = {"checkpoint": tiny_checkpoint(folder / "draft", "llama", num_hidden_layers=1), "weights": "random"}
@@ -91,6 +98,8 @@ def model_and_drafter(folder, drafter):
 @pytest.mark.parametrize("drafter", ABSENT)
 def test_every_op_of_a_served_batch_agrees_with_its_kernels(backend, drafter, tmp_path, monkeypatch):
     where, dtype = backend
+    if (where, drafter) == ("interpreter", "glm") and not os.environ.get("RECIPEC_TEST_FULL"):
+        pytest.skip("takes a minute, and its ops have tests of their own")
     model, draft = model_and_drafter(tmp_path, drafter)
     recipe = write_recipe(
         tmp_path / "tiny.yaml",

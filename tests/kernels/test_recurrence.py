@@ -1,10 +1,11 @@
-"""Gated DeltaNet layers through prompts, rounds and commits, against transformers' layers on a whole text."""
+"""Gated DeltaNet and KDA layers through prompts, rounds and commits, against transformers' layers on a whole text."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 import transformers
+from transformers.models.glm5_next.modeling_glm5_next import Glm5NextTextLinearAttention
 from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5GatedDeltaNet
 from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextGatedDeltaNet
 
@@ -24,6 +25,9 @@ SMALLEST = DeltaShape(1, 2, 16, 16, 4, "sigmoid")
 AWKWARD = DeltaShape(2, 2, 40, 72, 3, "silu")  # padded, with two slices of keys and several blocks of values
 REAL = DeltaShape(16, 48, 128, 128, 4, "sigmoid")
 REAL_SILU = DeltaShape(16, 32, 128, 128, 4, "silu")
+KDA = DeltaShape(2, 2, 16, 16, 4, "sigmoid", floor=-5.0)
+AWKWARD_KDA = DeltaShape(1, 1, 40, 40, 3, "sigmoid", floor=-10.0)
+REAL_KDA = DeltaShape(16, 16, 128, 128, 4, "sigmoid", floor=-5.0)  # a rank's heads of four
 HIDDEN = 24
 EPS = 1e-6
 TORCH = ("cpu", "float32")
@@ -34,6 +38,13 @@ def prompt(width):
 
 
 def reference_layer(shape):
+    if shape.floor:
+        sizes = {"num_heads": shape.key_heads, "head_dim": shape.key_size, "short_conv_kernel_size": shape.taps}
+        sizes["gate_lower_bound"] = shape.floor
+        config = transformers.Glm5NextTextConfig(hidden_size=HIDDEN, rms_norm_eps=EPS, linear_attn_config=sizes)
+        layer = Glm5NextTextLinearAttention(config, 0)
+        layer.o_proj = torch.nn.Identity()
+        return layer.requires_grad_(False)
     sizes = {
         "hidden_size": HIDDEN,
         "linear_num_key_heads": shape.key_heads,
@@ -63,16 +74,19 @@ class Stack:
         for index, layer in enumerate(self.references):
             for parameter in layer.parameters():
                 parameter.copy_(as_stored(case, case.noise(*parameter.shape, scale=parameter.shape[-1] ** -0.5)))
-            layer.norm.weight += 1
-            layer.A_log.copy_(torch.linspace(-5, 0, shape.value_heads))  # from a long memory to a short one
-            products = (layer.in_proj_qkv, layer.in_proj_z, layer.in_proj_b, layer.in_proj_a)
+            forgetting, norm = (layer.forget_gate, layer.o_norm) if shape.floor else (layer, layer.norm)
+            norm.weight += 1
+            if shape.floor:  # here and below, from a long memory to a short one
+                forgetting.dt_bias.view(shape.key_heads, -1).copy_(torch.linspace(-8, 3, shape.key_size))
+                products = (layer.q_proj, layer.k_proj, layer.v_proj, layer.g_a_proj, forgetting.f_a_proj, layer.b_proj)
+                case.given(f"net.{index}.gates", torch.cat([layer.g_b_proj.weight, forgetting.f_b_proj.weight]))
+            else:
+                layer.A_log.copy_(torch.linspace(-5, 0, shape.value_heads))
+                products = (layer.in_proj_qkv, layer.in_proj_z, layer.in_proj_b, layer.in_proj_a)
             self.projected.append(torch.cat([product(self.hidden[index]) for product in products], dim=-1))
             case.given(f"net.{index}.conv", layer.conv1d.weight[:, 0])
-            for name, values in {
-                "a_log": layer.A_log,
-                "dt_bias": layer.dt_bias,
-                "delta_norm": layer.norm.weight,
-            }.items():
+            vectors = {"a_log": forgetting.A_log, "dt_bias": forgetting.dt_bias, "delta_norm": norm.weight}
+            for name, values in vectors.items():
                 case.given(f"net.{index}.{name}", values, dtype="float32")
         self.matrices = torch.full((2 * slots, layers, shape.value_heads, shape.value_size, shape.key_size), torch.nan)
         self.inputs = torch.full((2 * slots, layers, shape.taps - 1 + MAX_WIDTH, shape.channels), torch.nan)
@@ -125,7 +139,7 @@ class Stack:
             assert_agree(view(out)[rows], expected[index][places], "float32", out.name)
 
 
-@pytest.mark.parametrize("shape", [TINY, replace(TINY, gate="silu"), AWKWARD])
+@pytest.mark.parametrize("shape", [TINY, replace(TINY, gate="silu"), AWKWARD, KDA])
 def test_prompts_match_transformers_however_they_are_cut(shape):
     stack = Stack(TORCH, shape, slots=3, layers=2)
     stack.step((prompt(256),), [(0, 0, 200, 200)])
@@ -197,7 +211,7 @@ def skip_if_real(backend, shape):
         pytest.skip("too large for the interpreter")
 
 
-@pytest.mark.parametrize("shape", [SMALLEST, AWKWARD, REAL, REAL_SILU])
+@pytest.mark.parametrize("shape", [SMALLEST, AWKWARD, KDA, AWKWARD_KDA, REAL, REAL_SILU, REAL_KDA])
 def test_prompt_kernels(backend, shape):
     skip_if_real(backend, shape)
     stack = Stack(backend, shape, slots=2)
@@ -209,7 +223,9 @@ def test_prompt_kernels(backend, shape):
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
-@pytest.mark.parametrize(("shape", "layers"), [(SMALLEST, 2), (AWKWARD, 1), (REAL, 2)])
+@pytest.mark.parametrize(
+    ("shape", "layers"), [(SMALLEST, 2), (AWKWARD, 1), (KDA, 1), (AWKWARD_KDA, 1), (REAL, 2), (REAL_KDA, 1)]
+)
 def test_round_kernels(backend, shape, layers, checkpoints):
     skip_if_real(backend, shape)
     stack = Stack(backend, shape, slots=3, layers=layers, checkpoints=checkpoints)
@@ -219,7 +235,7 @@ def test_round_kernels(backend, shape, layers, checkpoints):
     assert filled.tolist() == [True, True, True, False, False, True]
 
 
-@pytest.mark.parametrize("shape", [SMALLEST, REAL])
+@pytest.mark.parametrize("shape", [SMALLEST, KDA, REAL, REAL_KDA])
 def test_steps_replays_and_checkpoints_give_the_same_bits(backend, shape):
     skip_if_real(backend, shape)
     results = []

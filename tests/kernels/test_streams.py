@@ -4,17 +4,20 @@ from dataclasses import replace
 
 import pytest
 import torch
+from transformers.models.glm5_next.modeling_glm5_next import Glm5NextTextConfig, Glm5NextTextHyperConnection
 from transformers.models.qwen4_exp.configuration_qwen4_exp import Qwen4ExpTextConfig
 from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextGatedResidual
 
 from recipec import ops
 from recipec.compiler import fusion
 from recipec.compiler.blocks import Blocks, streams
-from recipec.compiler.models.shapes import StreamShape
+from recipec.compiler.models.shapes import BlendShape, StreamShape
 from recipec.compiler.programs import finish
 from recipec.compiler.rows import Lanes, Rows
+from recipec.schema import records
 from tests.kernels.rig import Case, assert_agree
 from tests.kernels.test_layers import needs_gpu
+from tests.kernels.test_rings import keep, rows_at
 
 EPS = 1e-6
 TINY = StreamShape(4, 16)
@@ -101,6 +104,48 @@ def test_mixers_match_transformers(backend, capacity, live, hidden, shape, fused
         residual = residual + (gains[:, :, None] * x[:, None]).flatten(1)
         assert_agree(result[:live, :-hidden], residual, "float32", "the residual")
         assert_agree(result[:live, -hidden:], final(residual), "float32", "the final mix")
+
+
+@pytest.mark.parametrize(
+    ("capacity", "live", "hidden", "count"),
+    [(1, 1, 64, 4), (40, 18, 136, 3), (8, 6, 4096, 4), (516, 70, 4096, 4)],
+)
+def test_blending_matches_transformers(backend, capacity, live, hidden, count):
+    """Two blocks that are the identity. The first injection joins the next collapse, and the second stands alone."""
+    case, shape = Case(backend), BlendShape(count, 20, 1e-6)
+    needs_gpu(case, hidden > 1000)
+    config = Glm5NextTextConfig(hidden_size=hidden, hc_mult=count, rms_norm_eps=EPS)
+    net, expected = (
+        blocks_of(case, capacity, live),
+        case.noise(1, live, count, hidden) * torch.logspace(-1, 1, count)[:, None],
+    )
+    residual = activations(case, "residual", expected[0].flatten(1), capacity)
+    for scope in ("first", "second"):
+        layer, norm = Glm5NextTextHyperConnection(config).requires_grad_(False), 1 + case.noise(hidden, scale=0.2)
+        case.given(f"net.{scope}.norm", norm)
+        case.given(f"net.{scope}.weight", layer.fn.copy_(case.noise(*layer.fn.shape, scale=(count * hidden) ** -0.5)))
+        case.given(f"net.{scope}.base", layer.base.copy_(case.noise(len(layer.base))), dtype="float32")
+        case.given(f"net.{scope}.scale", layer.scale.copy_(torch.tensor([0.5, 1, 2])), dtype="float32")
+        mixed = streams.collapse(net.within(scope), residual, shape, EPS)
+        residual = streams.inject(net, residual, mixed.x, mixed)
+        gains, blend, x = layer(expected)
+        expected = gains[..., None] * torch.rms_norm(x, (hidden,), norm, EPS)[:, :, None] + blend.mT @ expected
+    out = keep(case, streams.average(net, residual, shape))
+    fusion.fuse(case.graph)
+    assert [op.name for op in case.graph.ops] == ["collapse_streams"] * 2 + ["inject", "average_streams"]
+    result = case.check()(out)
+    assert result[live:].isnan().all()
+    if case.dtype == "float32":
+        assert_agree(result[:live], expected[0].mean(1), "float32", "the mean")
+
+
+def test_a_join_can_blank_one_position(backend):
+    case = Case(backend)
+    case.given(records.TEXT, torch.zeros(1, 8, dtype=torch.int32), "slots")
+    net, _ = rows_at(case, "step", (Lanes(1, 4),), [(0, 0, 3)])
+    ones = activations(case, "ones", torch.ones(3, 16), 4)
+    out = keep(case, streams.join(net, ones, ones, blank=1))
+    assert case.check()(out)[:3, ::16].tolist() == [[1, 1], [0, 1], [1, 1]]
 
 
 @pytest.mark.parametrize(("seam", "launches"), [(False, 7), (True, 8)])

@@ -1,4 +1,4 @@
-"""The Qwen families with experts or recurrence against transformers, and their MTP layers against the oracle."""
+"""The families with experts or recurrence against transformers, and their MTP layers against the oracle."""
 
 import json
 import random
@@ -12,6 +12,7 @@ from safetensors.torch import load_file, save_file
 from recipec.runtime.messages import Sampling
 from recipec.schema.errors import CheckpointError
 from tests.engines import DEVICES, build, emitted_logits, generate, started
+from tests.glm import GlmOracle, tiny_glm
 from tests.models.reference import teacher_forced
 from tests.models.scripted import assert_drafts_match, dictate, watch_drafts
 from tests.qwen import EOS, Oracle, tiny_qwen
@@ -30,7 +31,17 @@ def random_prompt(length, seed=0):
     return prompt
 
 
-def qwen_bundle(folder, device, checkpoint, **recipe):
+def tiny(folder, family, **config):
+    return tiny_glm(folder, **config) if family == "glm5_next" else tiny_qwen(folder, family, **config)
+
+
+def oracle_of(checkpoint, dense=False):
+    if json.loads((checkpoint / "config.json").read_text())["model_type"] == "glm5_next":
+        return GlmOracle(checkpoint, **{"index_topk": 4096} if dense else {})
+    return Oracle(checkpoint, **{"indexer_budget": 4096} if dense else {})
+
+
+def float32_bundle(folder, device, checkpoint, **recipe):
     model = {"checkpoint": checkpoint, "dtype": "float32"}
     return build(folder, device, model=model, **{"capacities": CAPACITIES} | recipe)
 
@@ -40,9 +51,14 @@ def qwen38(tmp_path_factory):
     return tiny_qwen(tmp_path_factory.mktemp("qwen38") / "model", "qwen4_exp")
 
 
+@pytest.fixture(scope="module", params=["qwen4_exp", "glm5_next"])
+def sparse(request, tmp_path_factory):
+    return tiny(tmp_path_factory.mktemp("sparse") / "model", request.param)
+
+
 @pytest.fixture(scope="module", params=DEVICES)
-def every_width(request, qwen38, tmp_path_factory):
-    return qwen_bundle(tmp_path_factory.mktemp("widths"), request.param, qwen38, widths="1-8")
+def every_width(request, sparse, tmp_path_factory):
+    return float32_bundle(tmp_path_factory.mktemp("widths"), request.param, sparse, widths="1-8")
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -54,11 +70,12 @@ def every_width(request, qwen38, tmp_path_factory):
         ("qwen3_5_moe", {}),
         ("qwen3_next", {}),
         ("qwen3_moe", {"decoder_sparse_step": 2, "intermediate_size": 96}),
+        ("glm5_next", {"hc_mult": 3, "n_shared_experts": 2, "norm_topk_prob": False}),
     ],
 )
 def test_logits_match_transformers_and_drafts_the_oracle(tmp_path, device, family, config):
-    checkpoint = tiny_qwen(tmp_path / "model", family, **config)
-    bundle, oracle = qwen_bundle(tmp_path, device, checkpoint, widths=[1, 4]), Oracle(checkpoint)
+    checkpoint = tiny(tmp_path / "model", family, **config)
+    bundle, oracle = float32_bundle(tmp_path, device, checkpoint, widths=[1, 4]), oracle_of(checkpoint)
     prompts = [random_prompt(length) for length in (1, 58, 150)]
     sampling = replace(NEUTRAL, max_tokens=12, temperature=0.5, logit_bias={10: 20, 11: 20})  # some drafts are right
     with started(bundle) as engine:
@@ -76,20 +93,20 @@ def test_logits_match_transformers_and_drafts_the_oracle(tmp_path, device, famil
         assert_drafts_match(oracle, prompt, answer, rounds)
 
 
-def test_the_prompts_here_reach_past_where_selection_drops_tokens(qwen38):
-    sparse, dense, text = Oracle(qwen38), Oracle(qwen38, indexer_budget=4096), random_prompt(58)
+def test_the_prompts_here_reach_past_where_selection_drops_tokens(sparse):
+    selecting, dense, text = oracle_of(sparse), oracle_of(sparse, dense=True), random_prompt(58)
     for logits in (lambda oracle: teacher_forced(oracle.target, text[:1], text[1:]), lambda o: o.draft_logits(text)):
-        differs = np.abs(logits(sparse) - logits(dense)).max(1) > 100 * TOLERANCE["atol"]
+        differs = np.abs(logits(selecting) - logits(dense)).max(1) > 100 * TOLERANCE["atol"]
         assert not differs[:35].any()
         assert differs[35:].mean() > 0.8
 
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(("commit", "length"), [("compact", 1), ("compact", 45), ("checkpoints", 45)])
-def test_any_mix_of_accepted_counts_leaves_the_teacher_forced_state(tmp_path, device, qwen38, commit, length):
+def test_any_mix_of_accepted_counts_leaves_the_teacher_forced_state(tmp_path, device, sparse, commit, length):
     capacities = CAPACITIES | {"concurrency": 1}
-    bundle = qwen_bundle(tmp_path, device, qwen38, widths=[1, 8], recurrent_commit=commit, capacities=capacities)
-    oracle, prompt = Oracle(qwen38), random_prompt(length)
+    bundle = float32_bundle(tmp_path, device, sparse, widths=[1, 8], recurrent_commit=commit, capacities=capacities)
+    oracle, prompt = oracle_of(sparse), random_prompt(length)
     sampling = replace(NEUTRAL, max_tokens=1 + sum(EVERY_COUNT) + len(EVERY_COUNT) + 1)
     with started(bundle, draft_tokens=0) as engine:
         [ordinary] = generate(engine, [(prompt, sampling)])
@@ -141,8 +158,8 @@ def test_text_is_the_same_at_every_width_cold_or_cached(every_width, ordinary_te
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 4, 63, 64, 65])
-def test_a_snapshot_holds_the_drafters_open_group_and_last_feedback(every_width, qwen38, length):
-    oracle, prompt = Oracle(qwen38), random_prompt(length)
+def test_a_snapshot_holds_the_drafters_open_group_and_last_feedback(every_width, sparse, length):
+    oracle, prompt = oracle_of(sparse), random_prompt(length)
     with started(every_width, draft_tokens=2) as engine:
         generate(engine, [(prompt, replace(GREEDY, max_tokens=8))])  # which goes on to write past the snapshot
         rounds = watch_drafts(engine, every_width)
@@ -165,9 +182,9 @@ def test_preemption_keeps_recurrent_and_draft_state(every_width):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_reused_selection_changes_only_later_drafts(tmp_path, device, qwen38):
-    bundle = qwen_bundle(tmp_path, device, qwen38, widths=[1, 6], drafter={"reuse_selection": True})
-    oracle, sampling = Oracle(qwen38), replace(NEUTRAL, max_tokens=8)
+def test_a_reused_selection_changes_only_later_drafts(tmp_path, device, sparse):
+    bundle = float32_bundle(tmp_path, device, sparse, widths=[1, 6], drafter={"reuse_selection": True})
+    oracle, sampling = oracle_of(sparse), replace(NEUTRAL, max_tokens=8)
     with started(bundle) as engine:
         rounds = watch_drafts(engine, bundle)
         [answer] = generate(engine, [(random_prompt(20), sampling)])
@@ -184,7 +201,7 @@ def test_a_reused_selection_changes_only_later_drafts(tmp_path, device, qwen38):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_copies_replace_and_extend_learned_drafts(tmp_path, device, qwen38):
-    bundle = qwen_bundle(tmp_path, device, qwen38, widths=[1, 6], drafter={"steps": 2})
+    bundle = float32_bundle(tmp_path, device, qwen38, widths=[1, 6], drafter={"steps": 2})
     two_tokens = replace(NEUTRAL, max_tokens=30, logit_bias={10: 20, 11: 20})
     requests = [([10, 11, 11, 10], two_tokens), ([7], replace(GREEDY, max_tokens=30, logit_bias={10: 20}))]
     with started(bundle, draft_tokens=0) as engine:
@@ -202,7 +219,7 @@ def test_a_text_model_saved_by_transformers_compiles_and_drafts_by_copying(tmp_p
     oracle, prompt = Oracle(qwen38), random_prompt(9)
     oracle.target.save_pretrained(tmp_path / "saved")
     assert json.loads((tmp_path / "saved" / "config.json").read_text())["mtp_num_hidden_layers"] == 1
-    bundle = qwen_bundle(tmp_path, "cpu", tmp_path / "saved", widths=[1, 2])
+    bundle = float32_bundle(tmp_path, "cpu", tmp_path / "saved", widths=[1, 2])
     assert bundle.manifest.serving.drafter == "copy"
     with started(bundle) as engine:
         [answer], [logits] = emitted_logits(engine, bundle, [(prompt, replace(NEUTRAL, max_tokens=4))])
@@ -216,4 +233,4 @@ def test_hashes_that_could_leave_the_table_are_refused(tmp_path, qwen38, name):
     tensors[f"model.language_model.layers.1.ple.ple_embedding.{name}"][3] = 9999
     save_file(tensors, weights)
     with pytest.raises(CheckpointError, match=f"{name} holds 9999 at index 3, but its config implies"):
-        qwen_bundle(tmp_path, "cpu", weights.parent, widths=[1])
+        float32_bundle(tmp_path, "cpu", weights.parent, widths=[1])

@@ -1,0 +1,137 @@
+"""GLM-5.3-Flash's config. A key that it leaves out has transformers' default."""
+
+from typing import Any
+
+from pydantic import BaseModel, Field
+
+from recipec.compiler.models.config import DecoderConfig, Layer
+from recipec.compiler.models.published import (
+    Positive,
+    Size,
+    Small,
+    checked_experts,
+    refuse_unimplemented,
+    selector_shape,
+    typed_layers,
+    validated,
+)
+from recipec.compiler.models.shapes import BlendShape, DeltaShape, ExpertShape, LatentShape
+from recipec.compiler.spec import ModelSpec
+
+FAMILIES = ("glm5_next",)
+
+_DELTA = "linear_attention"
+_ATTENTION = ("deepseek_sparse_attention", "indexed_attention", "full_attention")  # transformers renames the first
+_UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
+    "attention_bias": (False,),
+    "qk_rope_head_dim": (0,),
+    "n_group": (1,),
+    "scoring_func": ("sigmoid",),
+    "mhc": (True,),
+    "index_kpool_compress": (True,),
+    "index_kpool_always_select_tail": (True,),
+    "index_topk_freq": (1,),
+    "index_topk_pattern": (),
+}
+_UNIMPLEMENTED_MTP = {"num_nextn_predict_layers": (1,)}
+# The keys of linear_attn_config, and their names at the top level, where transformers saves them too.
+_LINEAR_KEYS = {
+    "num_heads": "linear_num_heads",
+    "head_dim": "linear_head_dim",
+    "short_conv_kernel_size": "linear_conv_kernel_dim",
+    "gate_lower_bound": "linear_lower_bound",
+}
+
+
+class _Linear(BaseModel):
+    num_heads: Small = 64
+    head_dim: Small = 128
+    short_conv_kernel_size: int = Field(default=4, gt=1, le=8)
+    gate_lower_bound: float = Field(default=-5.0, ge=-10, lt=0)
+
+
+class _Published(BaseModel):
+    vocab_size: Size = 154880
+    hidden_size: Size = 4096
+    intermediate_size: Size = 12288
+    num_hidden_layers: Small = 45
+    max_position_embeddings: Size = 1048576
+    rms_norm_eps: Positive = 1e-5
+    tie_word_embeddings: bool = False
+    swiglu_limit: Positive = 10.0
+    layer_types: list[str] | None = None
+    mlp_layer_types: list[str] | None = None
+    indexer_types: list[str] | None = None
+    linear_attn_config: dict[str, Any] | None = None
+    num_attention_heads: Small = 64
+    q_lora_rank: int = Field(default=1536, gt=0, le=8192)
+    kv_lora_rank: int = Field(default=512, gt=0, le=512)
+    qk_nope_head_dim: Small = 256
+    v_head_dim: Small = 256
+    index_n_heads: int = Field(default=32, gt=0, le=128)
+    index_head_dim: Small = 128
+    index_topk: Size = 2048
+    index_kpool: Small = 16
+    n_routed_experts: int = Field(default=288, gt=0, le=4096)
+    n_shared_experts: Small = 1
+    num_experts_per_tok: int = Field(default=8, gt=0, le=64)
+    moe_intermediate_size: Size = 2048
+    norm_topk_prob: bool = True
+    routed_scaling_factor: Positive = 2.5
+    hc_mult: int = Field(default=4, gt=1, le=8)
+    hc_sinkhorn_iters: Small = 20
+    hc_eps: Positive = 1e-6
+
+
+KEYS = (*_Published.model_fields, *_LINEAR_KEYS.values(), *_UNIMPLEMENTED, *_UNIMPLEMENTED_MTP)
+
+
+def read_config(spec: ModelSpec) -> DecoderConfig:
+    values, origin = spec.config, spec.origin
+    refuse_unimplemented(values, origin, _UNIMPLEMENTED | (_UNIMPLEMENTED_MTP if spec.mtp else {}))
+    published = validated(_Published, values, f"{origin}: ")
+    heads, count = published.num_attention_heads, published.num_hidden_layers
+    flat = {key: values[spelling] for key, spelling in _LINEAR_KEYS.items() if spelling in values}
+    linear = validated(_Linear, flat | (published.linear_attn_config or {}), f"{origin}: linear_attn_config.")
+    sizes = (linear.num_heads, linear.num_heads, linear.head_dim, linear.head_dim, linear.short_conv_kernel_size)
+    selecting = (published.index_n_heads, published.index_head_dim, published.index_kpool, published.index_topk)
+    return DecoderConfig(
+        hidden=published.hidden_size,
+        intermediate=published.intermediate_size,
+        layers=_layers(published, origin),
+        attention=LatentShape(
+            heads, published.q_lora_rank, published.kv_lora_rank, published.qk_nope_head_dim, published.v_head_dim
+        ),
+        vocabulary=published.vocab_size,
+        max_positions=published.max_position_embeddings,
+        norm_eps=published.rms_norm_eps,
+        tied=published.tie_word_embeddings,
+        rope_frequencies=(),
+        gate_limit=published.swiglu_limit,
+        experts=_experts(published, origin),
+        delta=DeltaShape(*sizes, "sigmoid", linear.gate_lower_bound),
+        selector=selector_shape(*selecting, ("index_kpool", "index_topk"), origin),
+        blending=BlendShape(published.hc_mult, published.hc_sinkhorn_iters, published.hc_eps),
+        mtp=Layer(experts=True) if spec.mtp else None,
+        mtp_blanks_first_token=True,
+        full_checkpoints=spec.full_checkpoints,
+        prefix="model.language_model.",
+        mtp_prefix=f"model.language_model.layers.{count}.",
+    )
+
+
+def _layers(published: _Published, origin: str) -> tuple[Layer, ...]:
+    count = published.num_hidden_layers
+    mixers = published.layer_types or [_ATTENTION[0] if index % 4 == 3 else _DELTA for index in range(count)]
+    mlps = published.mlp_layer_types or ["dense" if index < 3 else "sparse" for index in range(count)]
+    typed_layers("indexer_types", published.indexer_types or ["full"] * count, count, {"full"}, origin)
+    mixers = typed_layers("layer_types", mixers, count, {_DELTA, *_ATTENTION}, origin)
+    mlps = typed_layers("mlp_layer_types", mlps, count, {"dense", "sparse"}, origin)
+    return tuple(Layer(mixer == _DELTA, mlp == "sparse") for mixer, mlp in zip(mixers, mlps, strict=True))
+
+
+def _experts(published: _Published, origin: str) -> ExpertShape:
+    width = published.moe_intermediate_size
+    sizes = (published.n_routed_experts, published.num_experts_per_tok, width, published.n_shared_experts * width)
+    shape = ExpertShape(*sizes, published.norm_topk_prob, biased=True, scale=published.routed_scaling_factor)
+    return checked_experts(shape, origin)
