@@ -7,7 +7,7 @@ import recipec.codegen.lower  # noqa: F401 (registers the lowerings)
 from recipec.codegen.kernel import KernelSource
 from recipec.codegen.site import LOWERINGS, Site, has_dependent_launch
 from recipec.schema.buffers import Arena, Buffer
-from recipec.schema.program import Launch, Op
+from recipec.schema.program import COLLECTIVES, Launch, Op
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,12 @@ def lower(
         in_progress: set[str] | None = None
         for index, op in enumerate(ops):
             arguments = {parameter: buffers[name] for parameter, name in op.buffers.items()}
+            if op.name in COLLECTIVES:
+                x, out = arguments["x"], arguments["out"]
+                size = x.size if op.name == "all_gather" else x.size // out.shape[0]
+                launches[target].append(Launch(index, op.name, (1, 1, 1), (x.name, out.name, size), dependent=False))
+                in_progress = None  # the library's kernels take no part in the handover
+                continue
             site = Site(op, f"{op.name}@{index}", target, arguments, arenas)
             LOWERINGS[op.name](site)
             reserved = {parameter: buffer.name for parameter, buffer in site.workspace.items()}

@@ -41,7 +41,7 @@ def read_tensors(
 def plan_weights(model: Model, stored: dict[str, StoredTensor], label: str, quantize: Quantize | None = None) -> Bands:
     """Each weight's layout and sources, from the headers alone."""
     pieces = match_tensors(model.weights, model.select_tensors(stored), label)
-    return choose_bands(model.weights, pieces, quantize, label)
+    return choose_bands(model.weights, pieces, quantize, label, model.ranks)
 
 
 def tensor_names(checkpoint: Checkpoint) -> list[str]:

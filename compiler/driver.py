@@ -98,6 +98,7 @@ def compile_recipe(
             shards=tuple(plan.shard for plan in plans),
             cuda=built.cuda,
             files=dict(sorted(files.items())),
+            ranks=spec.target.ranks,
         )
         bundle_writer.write_manifest(folder, manifest)
     bundle_writer.remember_shards(destination, manifest)

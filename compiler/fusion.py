@@ -111,7 +111,9 @@ class _Fusion:
             self.writer[norm.writes["out"]] = at
             del self.ops[index]
 
-    def open_product(self, name: str, sole_reader: int | None = None, kinds: Container[str] = ("linear",)) -> int | None:
+    def open_product(
+        self, name: str, sole_reader: int | None = None, kinds: Container[str] = ("linear",)
+    ) -> int | None:
         """The product whose output this is, if its epilogue can still grow."""
         at = self.writer.get(name)
         if at not in self.ops or self.ops[at].name not in kinds or self.ops[at].writes != {"out": name}:

@@ -13,6 +13,7 @@ from recipec.compiler.drafters.copy import CopyDrafter
 from recipec.compiler.drafters.draft_model import ModelDrafter
 from recipec.compiler.drafters.mtp import MtpDrafter
 from recipec.compiler.formats.bands import Band, Bands, choose_bands
+from recipec.compiler.formats.shares import rank_bands
 from recipec.compiler.graph import Graph, Matrix, Storage
 from recipec.compiler.models import open_model
 from recipec.compiler.network import Network
@@ -53,13 +54,13 @@ def trace(spec: Spec) -> tuple[Storage, dict[Entry, Graph]]:
     for model_spec in filter(None, (spec.target, spec.drafter)):
         model = open_model(model_spec)
         networks[model.role] = Network(model)
-        bands = spec.bands.get(model.role) or choose_bands(model.weights, None, model_spec.quantize)
-        matrices = _declare_weights(storage, model_spec, bands, spec.dtype)
+        bands = spec.bands.get(model.role) or choose_bands(model.weights, None, model_spec.quantize, ranks=model.ranks)
+        matrices = _declare_weights(storage, model_spec, rank_bands(bands, model.ranks)[0], spec.dtype)
         if model_spec.random_weights:
             noisy |= {matrix: weight for matrix, weight in matrices.items() if weight.values is None}
     drafter = _drafter(spec, networks)
 
-    graphs = {entry: Graph(storage, spec.dtype) for entry in spec.catalog}
+    graphs = {entry: Graph(storage, spec.dtype, spec.target.ranks) for entry in spec.catalog}
     for entry, graph in graphs.items():
         target, upkeep = networks["target"], drafter if entry.speculation else None
         match entry.kind:

@@ -3,13 +3,15 @@
 import functools
 import math
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
 
 from recipec import ops
 from recipec.compiler.graph import Graph, Matrix
-from recipec.compiler.weight_table import Weight
+from recipec.compiler.splits import holders, is_split
+from recipec.compiler.weight_table import RANK, Weight
 from recipec.ops.layouts import E2M1_MAGNITUDES
 from recipec.schema.buffers import Buffer
 
@@ -21,30 +23,50 @@ _CODES = 4 * _OCTAVE  # the magnitudes among which an MXFP8 code is drawn
 
 def fill(graph: Graph, weights: Mapping[Matrix, Weight]) -> None:
     for matrix, weight in weights.items():
-        deviation = weight.random_deviation
+        deviation, noise = weight.random_deviation, _Noise(graph, weight)
         if matrix.scales is None:
-            _values(graph, matrix.weight, weight.random_mean, deviation)
+            noise.values(matrix.weight, weight.random_mean, deviation)
         elif matrix.factors:
-            _bytes(graph, matrix.weight, 0, 0xFF)
-            _bytes(graph, matrix.scales, _ONE, _OCTAVE - 1)
+            noise.codes(matrix.weight, 0, 0xFF)
+            noise.codes(matrix.scales, _ONE, _OCTAVE - 1)
             unscaled = math.hypot(*E2M1_MAGNITUDES) / math.sqrt(len(E2M1_MAGNITUDES)) * _e4m3_size(_ONE, _OCTAVE)
-            _values(graph, matrix.factors, deviation / unscaled, deviation / unscaled / 10)
+            noise.values(matrix.factors, deviation / unscaled, deviation / unscaled / 10)
         else:
             first_code, exponent = _mxfp8_range(deviation)
-            _bytes(graph, matrix.weight, first_code, _SIGN | _CODES - 1)
-            _bytes(graph, matrix.scales, 127 + exponent, 1)
+            noise.codes(matrix.weight, first_code, _SIGN | _CODES - 1)
+            noise.codes(matrix.scales, 127 + exponent, 1)
 
 
-def _values(graph: Graph, out: Buffer, mean: float, deviation: float) -> None:
-    graph.emit(ops.fill.fill, out=out, seed=_seed(out), mean=mean, deviation=deviation)
+@dataclass(frozen=True)
+class _Noise:
+    """For the arrays of one weight. Ranks get equal noise in exactly the rows that they would share of a real one."""
+
+    graph: Graph
+    weight: Weight
+
+    def values(self, out: Buffer, mean: float, deviation: float) -> None:
+        for where in self._runs(out):
+            self.graph.emit(ops.fill.fill, out=out, **where, mean=mean, deviation=deviation)
+
+    def codes(self, out: Buffer, base: int, mask: int) -> None:
+        for where in self._runs(out):
+            self.graph.emit(ops.fill.fill_bytes, out=out, **where, mask=mask, base=base)
+
+    def _runs(self, out: Buffer) -> Iterator[dict[str, Buffer | int]]:
+        if self.graph.ranks == 1 or not is_split(self.weight):
+            yield {"seed": _seed(out.name)}
+            return
+        runs, first = holders(self.weight, self.graph.ranks), 0
+        rank, all_rows = self.graph[f"target.{RANK}"], sum(rows for rows, _ in runs)
+        for rows, count in runs:
+            size = math.prod(out.shape) * rows // all_rows
+            part = {"first": first, "size": size} if len(runs) > 1 else {}
+            yield {"seed": _seed(f"{out.name}+{first}"), "rank": rank, "holders": count, **part}
+            first += size
 
 
-def _bytes(graph: Graph, out: Buffer, base: int, mask: int) -> None:
-    graph.emit(ops.fill.fill_bytes, out=out, seed=_seed(out), mask=mask, base=base)
-
-
-def _seed(buffer: Buffer) -> int:
-    return zlib.crc32(buffer.name.encode()) >> 1  # an int32
+def _seed(name: str) -> int:
+    return zlib.crc32(name.encode()) >> 1  # an int32
 
 
 def _mxfp8_range(deviation: float) -> tuple[int, int]:

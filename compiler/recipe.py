@@ -13,7 +13,7 @@ from recipec.compiler.recipe_yaml import Key, Origin, read_yaml
 from recipec.compiler.wording import listed, shown, suggestion
 from recipec.schema.buffers import PAGE_TOKENS
 from recipec.schema.errors import RecipeError
-from recipec.schema.manifest import MANIFEST_FILE
+from recipec.schema.manifest import MANIFEST_FILE, RANK_COUNTS
 from recipec.schema.records import MAX_WIDTH
 
 MAX_CONCURRENCY = 256
@@ -96,7 +96,7 @@ class Shape(_Section):
 
 
 class Parallel(_Section):
-    tensor: Annotated[int, count(1, 64)] = 1
+    tensor: Annotated[int, count(1, max(RANK_COUNTS))] = 1
 
 
 def _checkpoint_alone(value: Any) -> Any:
@@ -177,9 +177,8 @@ def _checked(fields: dict[str, Any], origin: Origin, folder: Path) -> RecipeFile
         # A misspelt key also makes the right one missing, and the misspelling is the more useful news.
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         raise origin.error(fault["loc"], _complaint(fault)) from None
-    if recipe.parallel.tensor > 1:
-        complaint = f"is {recipe.parallel.tensor}; tensor parallelism is not implemented, so use 1"
-        raise origin.error(("parallel", "tensor"), complaint)
+    if recipe.parallel.tensor not in RANK_COUNTS:
+        raise origin.error(("parallel", "tensor"), f"is {recipe.parallel.tensor}; use {listed(RANK_COUNTS)}")
     _check_source(recipe.model, "model", origin)
     if recipe.drafter.kind == "draft_model":
         _check_source(recipe.drafter, "drafter", origin)

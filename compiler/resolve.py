@@ -135,7 +135,8 @@ def _locate(
     if checkpoint:
         origin = f"{origin} over {checkpoint.label(CONFIG_FILE)}" if source.config else checkpoint.label(CONFIG_FILE)
     config, host_tables = _laid_over(published, overrides), recipe_file.recipe.model.lookup_tables == "host"
-    spec = ModelSpec(role, config, origin, source.weights == "random", source.quantize, host_tables)
+    ranks = recipe_file.recipe.parallel.tensor
+    spec = ModelSpec(role, config, origin, source.weights == "random", source.quantize, host_tables, ranks=ranks)
     return spec, checkpoint
 
 

@@ -6,9 +6,9 @@ import math
 import os
 import shutil
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 from recipec.compiler.checkpoint_tensors import CheckpointTensors
 from recipec.compiler.formats import contents, quantizer
 from recipec.compiler.formats.bands import Band, Operand, choose_bands
+from recipec.compiler.formats.shares import rank_bands
 from recipec.compiler.formats.sources import Piece
 from recipec.compiler.hashing import digest_of, file_matches, in_parallel
 from recipec.compiler.models import Model
@@ -55,20 +56,35 @@ class PlannedShard:
 
 
 def plan_shards(model: Model, stored: CheckpointTensors | None, dtype: DType) -> list[PlannedShard]:
-    """`stored` is None for random weights, which are not written. No shard mixes two models or splits a band."""
+    """`stored` is None for random weights, which are not written. No shard mixes models or ranks, or splits a band."""
+    if stored is None:
+        computed = {name: weight for name, weight in model.weights.items() if weight.values is not None}
+        stored = CheckpointTensors(choose_bands(computed, None, None), {})
+    shares = [[band for own in share.values() for band in own] for share in rank_bands(stored.bands, model.ranks)]
+
+    def shards(rank: int | None) -> list[PlannedShard]:
+        held = (band for band in shares[rank or 0] if band.rank == rank)
+        return _filled(model.role, rank, (_planned(band, model.role, stored, dtype) for band in held))
+
+    # The ranks' shards of one number come from the same tensors, so they are written while those are in the page cache.
+    abreast = zip(*map(shards, range(model.ranks)), strict=True)
+    return [*shards(None), *chain.from_iterable(abreast)]
+
+
+def _filled(role: str, rank: int | None, bands: Iterable[list[PlannedTensor]]) -> list[PlannedShard]:
     groups: list[list[PlannedTensor]] = []
     room = 0
-    for tensors in _planned_bands(model, stored, dtype):
+    for tensors in bands:
         if (size := sum(tensor.size for tensor in tensors)) > room:
             groups.append([])
             room = SHARD_BYTES
         groups[-1] += tensors
         room -= size
-    plans = []
+    plans, stem = [], role if rank is None else f"{role}-rank{rank}"
     for number, group in enumerate(groups, 1):
         group.sort(key=lambda tensor: -ITEM_BYTES[tensor.dtype])  # the format allows no gaps, so this aligns them
         key = digest_of([_LAYOUT_VERSION, [tensor.key for tensor in group]])
-        shard = Shard(f"weights/{model.role}-{number:05}.safetensors", key, tuple(tensor.name for tensor in group))
+        shard = Shard(f"weights/{stem}-{number:05}.safetensors", key, tuple(tensor.name for tensor in group), rank)
         plans.append(PlannedShard(shard, tuple(group)))
     return plans
 
@@ -92,19 +108,13 @@ def write_shards(
     return {plan.shard.file: record for plan, record in zip(plans, records, strict=True)}
 
 
-def _planned_bands(
-    model: Model, stored: CheckpointTensors | None, bundle_dtype: DType
-) -> Iterator[list[PlannedTensor]]:
-    if stored is None:
-        computed = {name: weight for name, weight in model.weights.items() if weight.values is not None}
-        stored = CheckpointTensors(choose_bands(computed, None, None), {})
-    for band in (band for bands in stored.bands.values() for band in bands):
-        tensors, inputs = [], _inputs(band, stored.file_digests)
-        for operand, array in band.arrays(bundle_dtype).items():
-            name = f"{model.role}.{array.name}"
-            key = digest_of([name, array.dtype, array.shape, *inputs])
-            tensors.append(PlannedTensor(name, array.dtype, array.shape, band, operand, key))
-        yield tensors
+def _planned(band: Band, role: str, stored: CheckpointTensors, bundle_dtype: DType) -> list[PlannedTensor]:
+    tensors, inputs = [], _inputs(band, stored.file_digests)
+    for operand, array in band.arrays(bundle_dtype).items():
+        name = f"{role}.{array.name}"
+        key = digest_of([name, array.dtype, array.shape, *inputs])
+        tensors.append(PlannedTensor(name, array.dtype, array.shape, band, operand, key))
+    return tensors
 
 
 def _inputs(band: Band, file_digests: dict[Path, str]) -> list[Any]:
@@ -117,6 +127,8 @@ def _inputs(band: Band, file_digests: dict[Path, str]) -> list[Any]:
         return places[0] if len(places) == 1 and len(rows) == source.rows else [places, rows.start, rows.stop]
 
     inputs = [[place(piece) for piece in band.pieces], None if band.pieces else band.weight.values]
+    if band.rows:
+        inputs.append([[run.start, run.stop] for run in (*band.rows, band.columns or range(0))])
     if band.layout != "plain":
         return [digest_of(inputs), band.layout, quantizer.VERSION if band.pieces[0].source.layout == "plain" else None]
     return [*inputs, band.weight.plus] if band.weight.plus else inputs

@@ -1,5 +1,7 @@
 """Which rows and columns of a weight each rank holds, from the splits that its parts declare."""
 
+from itertools import groupby
+
 from recipec.compiler.weight_table import Part, Split, Weight, WeightTable, share
 from recipec.compiler.wording import listed
 from recipec.schema.errors import RecipeError
@@ -36,6 +38,16 @@ def rank_rows(weight: Weight, rank: int, ranks: int) -> list[range]:
             runs.append(range(first, first := end))
         assert first == end, f"the splits of {part.name} do not cover its rows"
     return runs
+
+
+def holders(weight: Weight, ranks: int) -> list[tuple[int, int]]:
+    """A rank's rows as runs: the length of each, and how many neighbouring ranks hold that same run."""
+    runs = []
+    for part in weight.parts:
+        runs += [(share(split.count, ranks) * split.size, max(1, ranks // split.count)) for split in part.by_rows]
+        if not part.by_rows:
+            runs.append((_row_count(part), 1 if part.by_columns else ranks))
+    return [(sum(rows for rows, _ in alike), count) for count, alike in groupby(runs, lambda run: run[1])]
 
 
 def column_split(weight: Weight) -> Split | None:

@@ -8,11 +8,12 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from recipec.ops.registry import Out, op
+from recipec.ops.registry import MaybeIn, Out, op
 
 MULTIPLIERS = (0x7FEB352D, 0x846CA68B)  # of Chris Wellons's lowbias32 hash
 PERIOD = 2**31  # elements; then the index starts again, under the next key
 KEY_STEP = 0x61C88647  # 2**32 over the square of the golden ratio
+RANK_STEP = KEY_STEP >> 3  # its multiples up to the last rank fit an int32
 _SLICE = 2**18  # elements
 
 
@@ -22,18 +23,25 @@ def value_step(deviation: float) -> float:
 
 
 @op
-def fill(out: Out, *, seed: int, mean: float, deviation: float) -> None:
-    """Uniform noise."""
-    for piece, bits in _hashed(out, seed):
+def fill(out: Out, rank: MaybeIn = None, *, seed: int, mean: float, deviation: float, **run: int) -> None:
+    """Uniform noise. `_own_run` says what `rank` and `run` do."""
+    for piece, bits in _hashed(*_own_run(out, rank, seed, **run)):
         centred = torch.from_numpy((bits >> 8).astype(np.float32)) - 2**23
         piece[:] = centred * value_step(deviation) + mean
 
 
 @op
-def fill_bytes(out: Out, *, seed: int, mask: int, base: int) -> None:
+def fill_bytes(out: Out, rank: MaybeIn = None, *, seed: int, mask: int, base: int, **run: int) -> None:
     """Each byte is `base` plus noise in the bits of `mask`."""
-    for piece, bits in _hashed(out, seed):
+    for piece, bits in _hashed(*_own_run(out, rank, seed, **run)):
         piece[:] = torch.from_numpy(((bits >> 24) & mask).astype(np.uint8)) + base
+
+
+def _own_run(
+    out: Tensor, rank: Tensor | None, seed: int, first: int = 0, size: int | None = None, holders: int = 1
+) -> tuple[Tensor, int]:
+    """The `size` elements from `first` on, and their seed, which is the same for each `holders` neighbouring ranks."""
+    return out.view(-1)[first:][:size], seed if rank is None else seed ^ int(rank) // holders * RANK_STEP
 
 
 def _hashed(out: Tensor, seed: int) -> Iterator[tuple[Tensor, NDArray[np.uint32]]]:

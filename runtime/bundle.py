@@ -42,12 +42,12 @@ class Bundle:
             _refuse(self.folder / entry.file, program_faults(self.manifest, entry, program))
         return program
 
-    def stored_weights(self) -> dict[str, StoredTensor]:
-        """Where each stored weight lies, by buffer name. Shards are not hashed: that would double the time to load."""
+    def stored_weights(self, rank: int = 0) -> dict[str, StoredTensor]:
+        """Where a rank's stored weights lie, by name. Shards are not hashed: that would double the time to load."""
         buffers = {buffer.name: buffer for buffer in self.manifest.buffers}
         weights: dict[str, StoredTensor] = {}
         with _remedied():
-            for shard in self.manifest.shards:
+            for shard in self.manifest.shards_of(rank):
                 header = self.header(shard)
                 _refuse(self.folder / shard.file, shard_faults(shard, header, buffers))
                 weights |= {name: header[name] for name in shard.tensors}

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from recipec.schema.arena_check import alignment_faults, named_by
 from recipec.schema.buffers import ALIGNMENT, INDEXED_ARENAS, Buffer
-from recipec.schema.manifest import Entry, Kernel, Manifest, Shard
-from recipec.schema.program import Launch, Program
+from recipec.schema.manifest import RANK_COUNTS, Entry, Kernel, Manifest, Shard
+from recipec.schema.program import COLLECTIVES, Launch, Op, Program
 from recipec.schema.shards import STORED_DTYPES, StoredTensor
 from recipec.schema.targets import CPU, TARGETS
 
@@ -42,8 +42,8 @@ def manifest_faults(manifest: Manifest) -> Iterator[str]:
     yield from repeats("buffer", (buffer.name for buffer in manifest.buffers))
     yield from _bounds_faults(manifest, manifest.buffers)
     yield from alignment_faults(manifest.buffers)
+    yield from _rank_faults(manifest)
     stored = [name for shard in manifest.shards for name in shard.tensors]
-    yield from repeats("stored weight", stored)
     weights = {buffer.name for buffer in manifest.buffers if buffer.arena in ("weights", "host")}
     yield from (f"a shard stores {name}, which is not a weight" for name in stored if name not in weights)
 
@@ -53,6 +53,7 @@ def program_faults(manifest: Manifest, entry: Entry, program: Program) -> Iterat
     if program.name != entry.name:
         yield f"it holds the program {program.name}, not {entry.name}"
     names = [buffer.name for buffer in (*manifest.buffers, *program.buffers)]
+    sizes = {buffer.name: buffer.size for buffer in (*manifest.buffers, *program.buffers)}
     known = set(names)
     if len(known) < len(names):
         yield from repeats("buffer", names)
@@ -61,11 +62,17 @@ def program_faults(manifest: Manifest, entry: Entry, program: Program) -> Iterat
     for index, op in enumerate(program.ops):
         for name in sorted(named_by(op) - known):
             yield f"op {index} ({op.name}) names the unknown buffer {name}"
+        if op.name in COLLECTIVES and _collective_arguments(op, sizes, manifest.ranks) is None:
+            yield f"op {index} ({op.name}) has buffers whose sizes do not suit {manifest.ranks} ranks"
     for target, cuda in manifest.cuda.items():
         if target not in program.launches:
             yield f"it has no launches for {target}"
         for index, launch in enumerate(program.launches.get(target, ())):
-            if fault := _launch_fault(launch, cuda.kernels, known, len(program.ops)):
+            if launch.kernel in COLLECTIVES and launch.op < len(program.ops):
+                op = program.ops[launch.op]
+                if launch.kernel != op.name or launch.arguments != _collective_arguments(op, sizes, manifest.ranks):
+                    yield f"{target} launch {index} is not the {launch.kernel} that op {launch.op} asks for"
+            elif fault := _launch_fault(launch, cuda.kernels, known, len(program.ops)):
                 yield f"{target} launch {index} {fault}"
 
 
@@ -85,6 +92,29 @@ def shard_faults(shard: Shard, header: Mapping[str, StoredTensor], buffers: Mapp
 
 def repeats(noun: str, names: Iterable[str]) -> Iterator[str]:
     return (f"{noun} {name} is declared twice" for name, count in Counter(names).items() if count > 1)
+
+
+def _rank_faults(manifest: Manifest) -> Iterator[str]:
+    if manifest.ranks not in RANK_COUNTS:
+        yield f"it has {manifest.ranks} ranks, which is not one of {', '.join(map(str, RANK_COUNTS))}"
+        return
+    for shard in manifest.shards:
+        if (shard.rank or 0) >= manifest.ranks:
+            yield f"{shard.file} belongs to rank {shard.rank}, but there are {manifest.ranks} ranks"
+    held = [[name for shard in manifest.shards_of(rank) for name in shard.tensors] for rank in range(manifest.ranks)]
+    for rank, names in enumerate(held):
+        yield from repeats("stored weight", names)
+        if lacking := set().union(*held) - set(names):
+            yield f"no shard of rank {rank} stores {min(lacking)}, which another rank has"
+
+
+def _collective_arguments(op: Op, sizes: Mapping[str, int], ranks: int) -> tuple[str, str, int] | None:
+    """None if its buffers could not hold what is sent and received."""
+    x, out = op.reads.get("x", ""), op.writes.get("out", "")
+    if x not in sizes or out not in sizes or sizes[out] % ranks:
+        return None
+    each = sizes[out] // ranks
+    return (x, out, each) if sizes[x] == (each if op.name == "all_gather" else sizes[out]) else None
 
 
 def _needed_files(manifest: Manifest) -> Iterator[str]:

@@ -110,6 +110,7 @@ class Shard:
     file: str
     key: str  # a hash of what its bytes were made from, by which a recompile knows that it can keep the file
     tensors: tuple[str, ...]
+    rank: NonNegativeInt | None = None  # whose share it holds; None: every rank loads it
 
 
 @dataclass(frozen=True, slots=True)
@@ -152,3 +153,7 @@ class Manifest:
     shards: tuple[Shard, ...]  # a weight in none of them is written by the `fill` program
     cuda: dict[str, CudaTarget]
     files: dict[str, FileRecord]  # every file but the manifest, by its relative path
+    ranks: PositiveInt = 1  # tensor-parallel; all have these arenas, buffers and programs
+
+    def shards_of(self, rank: int) -> list[Shard]:
+        return [shard for shard in self.shards if shard.rank in (None, rank)]

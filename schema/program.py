@@ -10,6 +10,10 @@ from recipec.schema.buffers import Buffer
 Phase = Literal["draft", "verify", "commit"]
 Attribute = bool | int | float | str
 
+# Ops that the device carries out together with the other ranks. The launch of one has the op's name for its kernel,
+# and as arguments the op's `x`, its `out`, and the bytes that go from one rank to one other, which may exceed an int32.
+COLLECTIVES = ("all_gather", "all_to_all")
+
 
 @dataclass(frozen=True, slots=True)
 class Op:

@@ -21,19 +21,24 @@ def fill_bytes(site: Site) -> None:
 
 
 def _launch(site: Site, scalars: list[str], step: float | None = None, mean: Constant = None) -> None:
-    size = math.prod(site["out"])
+    attributes = site.op.attributes
+    size = int(attributes.get("size", math.prod(site["out"])))
     long = size >= fill.PERIOD  # so its size may not fit an int32
     site.launch(
         "fill",
         [blocks(size, _BLOCK)],
         contract=False,
-        scalars=({} if long else {"size": size}) | {name: int(site.op.attributes[name]) for name in scalars},
+        early=["rank"] if "rank" in site.buffers else [],
+        scalars=({} if long else {"size": size}) | {name: int(attributes[name]) for name in scalars},
         block=_BLOCK,
         first_multiplier=fill.MULTIPLIERS[0],
         second_multiplier=fill.MULTIPLIERS[1],
         long_size=size if long else None,
         period=fill.PERIOD,
         key_step=fill.KEY_STEP,
+        rank_step=fill.RANK_STEP,
+        holders=attributes.get("holders"),
+        first=attributes.get("first"),
         step=step,
         mean=mean,
     )

@@ -7,9 +7,12 @@ from itertools import groupby
 from typing import Literal, NamedTuple
 
 from recipec.compiler.formats.sources import BLOCK, Piece, Pieces, Source, stretches
+from recipec.compiler.splits import column_split, rank_columns
 from recipec.compiler.weight_table import Weight, WeightTable
+from recipec.compiler.wording import listed
 from recipec.schema.buffers import SCALE_COLUMNS, DType, Layout
 from recipec.schema.errors import CheckpointError
+from recipec.schema.manifest import RANK_COUNTS
 from recipec.schema.shards import StoredTensor
 
 Quantize = Literal["fp8", "nvfp4"]
@@ -33,6 +36,10 @@ class Band:
     pieces: tuple[Piece, ...] = ()  # none: its values are computed or random
     scale_rows: int | None = None  # that share a row of scales; None: it has no scales
     factor_rows: int | None = None
+    # Of one rank's share, whose `shape` is its own while its `pieces` are the whole band's.
+    rank: int | None = None
+    rows: tuple[range, ...] | None = None  # of the whole band; None: all
+    columns: range | None = None
 
     @property
     def tensors(self) -> set[StoredTensor]:
@@ -56,8 +63,10 @@ class Band:
 Bands = dict[str, tuple[Band, ...]]  # by logical name
 
 
-def choose_bands(weights: WeightTable, pieces: Pieces | None, quantize: Quantize | None, label: str = "") -> Bands:
-    """Without `pieces`, the layouts are those of a checkpoint that has nothing packed."""
+def choose_bands(
+    weights: WeightTable, pieces: Pieces | None, quantize: Quantize | None, label: str = "", ranks: int = 1
+) -> Bands:
+    """Whole bands that can be split between `ranks`. Without `pieces`, the checkpoint counts as having none packed."""
     has_bulk = any(weight.packing == "bulk" for weight in weights.values())
     bands = {}
     for name, weight in weights.items():
@@ -65,15 +74,38 @@ def choose_bands(weights: WeightTable, pieces: Pieces | None, quantize: Quantize
         if weight.packing != "never" and any(piece.source.layout != "plain" for piece in own):
             bands[name] = _as_stored(name, weight, own, label)
         else:
-            bands[name] = (_from_values(name, weight, own, _asked_layout(weight, quantize, has_bulk)),)
+            bands[name] = (_from_values(name, weight, own, _asked_layout(weight, quantize, has_bulk, ranks)),)
+    _refuse_cut_scales(bands, ranks, label)
     return bands
 
 
-def _asked_layout(weight: Weight, quantize: Quantize | None, has_bulk: bool) -> Layout:
+def _asked_layout(weight: Weight, quantize: Quantize | None, has_bulk: bool, ranks: int) -> Layout:
     if not quantize or weight.packing not in ("projection", "bulk"):
         return "plain"
     layout: Layout = "nvfp4" if quantize == "nvfp4" and (weight.packing == "bulk" or not has_bulk) else "mxfp8"
-    return "plain" if weight.shape[-1] % SCALE_COLUMNS[layout] else layout
+    return "plain" if weight.shape[-1] % SCALE_COLUMNS[layout] or _cuts_scales(weight, layout, ranks) else layout
+
+
+def _cuts_scales(weight: Weight, layout: Layout, ranks: int) -> bool:
+    """A share's columns must start with a scale's. Only block FP8 lets a scale have fewer than all of its own."""
+    if (columns := rank_columns(weight, 0, ranks)) is None or ranks == 1:
+        return False
+    block = SCALE_COLUMNS[layout]
+    return len(columns) % block != 0 and not (layout == "fp8" and block % len(columns) == 0)
+
+
+def _refuse_cut_scales(bands: Bands, ranks: int, label: str) -> None:
+    scaled = [band for own in bands.values() for band in own if band.scale_rows]
+    for band in scaled:
+        if _cuts_scales(band.weight, band.layout, ranks) and (split := column_split(band.weight)):
+            fewer = RANK_COUNTS[: RANK_COUNTS.index(ranks)]
+            working = [count for count in fewer if not any(_cuts_scales(b.weight, b.layout, count) for b in scaled)]
+            source = band.pieces[0].source
+            raise CheckpointError(
+                f"{label}: tensor {source.name} is {_kind(source)}, with a scale to every {SCALE_COLUMNS[band.layout]} "
+                f"columns, and {split.key} is {split.count}, which gives {source.columns // ranks} columns to each of "
+                f"{ranks} ranks; set parallel.tensor to {listed(working)}"
+            )
 
 
 def _from_values(name: str, weight: Weight, pieces: tuple[Piece, ...], layout: Layout) -> Band:
@@ -105,10 +137,10 @@ def _band(name: str, weight: Weight, pieces: tuple[Piece, ...]) -> Band:
     first, rows = pieces[0].source, sum(len(piece.rows) for piece in pieces)
     scale_rows = factor_rows = None
     if first.scales:
-        scale_rows = _common_rows(pieces, map(_block_rows, pieces)) if first.layout == "fp8" else 1
+        scale_rows = common_rows((piece.rows, _block_rows(piece)) for piece in pieces) if first.layout == "fp8" else 1
     if first.factors:
         shared = first.factor_rows == first.rows and all(piece.source.factors == first.factors for piece in pieces)
-        factor_rows = rows if shared else _common_rows(pieces, (piece.source.factor_rows for piece in pieces))
+        factor_rows = rows if shared else common_rows((piece.rows, piece.source.factor_rows) for piece in pieces)
     return Band(name, weight, first.layout, (rows, first.columns), pieces, scale_rows, factor_rows)
 
 
@@ -118,11 +150,11 @@ def _block_rows(piece: Piece) -> int:
     return math.gcd(BLOCK, source.rows // source.matrices) if source.matrices > 1 else BLOCK
 
 
-def _common_rows(pieces: Sequence[Piece], sharing: Iterable[int]) -> int:
-    """The most rows that can share an entry in the bundle, if so many of each piece's source share one there."""
+def common_rows(runs: Iterable[tuple[range, int]]) -> int:
+    """The most rows that can share an entry once the runs lie end to end, given how many do where each comes from."""
     common = 0
-    for piece, rows in zip(pieces, sharing, strict=True):
-        start, stop = piece.rows.start, piece.rows.stop
+    for run, rows in runs:
+        start, stop = run.start, run.stop
         within_one = start // rows == (stop - 1) // rows
         common = math.gcd(common, stop - start) if within_one else math.gcd(common, rows, start, stop)
     return common

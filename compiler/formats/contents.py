@@ -1,8 +1,9 @@
 """The contents of a band's arrays, in slices of bounded size."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
@@ -10,7 +11,8 @@ from torch import Tensor
 from recipec.compiler.formats import quantizer
 from recipec.compiler.formats.bands import Band, Operand
 from recipec.compiler.formats.reader import Packed, Reader
-from recipec.schema.buffers import DType
+from recipec.compiler.formats.sources import Piece
+from recipec.schema.buffers import SCALE_COLUMNS, DType
 
 SLICE_BYTES = 2**24  # read at a time by each thread
 _COMPUTED_SHARE = 16  # rows that are packed or unpacked come in smaller slices, whose float32 copies stay in cache
@@ -22,8 +24,8 @@ def slices(band: Band, dtype: DType) -> Iterator[tuple[Operand, Tensor]]:
         yield from (("weight", values.to(getattr(torch, dtype))) for values in _plain(band, dtype))
         return
     done = 0
-    for reader, rows in _stretches(band):
-        for weight, scales, factors in _packed(band, reader, rows):
+    for reader, piece, rows in _stretches(band):
+        for weight, scales, factors in _packed(band, reader, piece, rows):
             yield "weight", weight
             if scales is not None and band.scale_rows:
                 yield "scales", scales[-done % band.scale_rows :: band.scale_rows]
@@ -35,11 +37,12 @@ def slices(band: Band, dtype: DType) -> Iterator[tuple[Operand, Tensor]]:
 def _plain(band: Band, dtype: DType) -> Iterator[Tensor]:
     if not band.pieces:
         yield torch.tensor(band.weight.values, dtype=getattr(torch, dtype))
-    for reader, rows in _stretches(band):
+    for reader, _, rows in _stretches(band):
         if band.weight.binding:
             _check_values(reader, rows, band.weight.values or ())
         for cut in _cuts(reader, rows, computed=reader.source.layout != "plain"):
-            yield reader.values(cut).float() + band.weight.plus if band.weight.plus else reader.values(cut)
+            values = _own_columns(band, reader.values(cut))
+            yield values.float() + band.weight.plus if band.weight.plus else values
 
 
 def _check_values(reader: Reader, rows: range, implied: Sequence[float]) -> None:
@@ -48,18 +51,26 @@ def _check_values(reader: Reader, rows: range, implied: Sequence[float]) -> None
             raise reader.error(f"holds {found} at index {index}, but its config implies {wanted}")
 
 
-def _packed(band: Band, reader: Reader, rows: range) -> Iterator[Packed]:
+def _packed(band: Band, reader: Reader, piece: Piece, rows: range) -> Iterator[Packed]:
     if reader.source.layout != "plain":
-        yield from map(reader.packed, _cuts(reader, rows, computed=False))
+        for weight, scales, factors in map(reader.packed, _cuts(reader, rows, computed=False)):
+            own_scales = None if scales is None else _own_columns(band, scales, SCALE_COLUMNS[band.layout])
+            yield Packed(_own_columns(band, weight, 2 if band.layout == "nvfp4" else 1), own_scales, factors)
         return
-    cuts = _cuts(reader, rows, computed=True)
+    parts = (_own_columns(band, reader.values(cut)).float().contiguous() for cut in _cuts(reader, rows, computed=True))
     if band.layout == "nvfp4":
-        factor = quantizer.nvfp4_factor(max(_largest(reader, reader.values(cut).float()) for cut in cuts))
-        yield from (quantizer.nvfp4(reader.values(cut).float(), factor) for cut in cuts)
+        whole = _cuts(reader, piece.rows, computed=True)  # so that a rank's values are those of the unsplit model
+        factor = quantizer.nvfp4_factor(max(_largest(reader, reader.values(cut).float()) for cut in whole))
+        yield from (quantizer.nvfp4(values, factor) for values in parts)
         return
-    for cut in cuts:
-        _largest(reader, values := reader.values(cut).float())
+    for values in parts:
+        _largest(reader, values)
         yield quantizer.mxfp8(values)
+
+
+def _own_columns(band: Band, entries: Tensor, each: int = 1) -> Tensor:
+    """An entry stands for `each` columns."""
+    return entries[:, band.columns.start // each : -(-band.columns.stop // each)] if band.columns else entries
 
 
 def _largest(reader: Reader, values: Tensor) -> float:
@@ -68,10 +79,21 @@ def _largest(reader: Reader, values: Tensor) -> float:
     return largest
 
 
-def _stretches(band: Band) -> Iterator[tuple[Reader, range]]:
-    for source, pieces in groupby(band.pieces, lambda piece: piece.source):
+def _stretches(band: Band) -> Iterator[tuple[Reader, Piece, range]]:
+    for source, held in groupby(_held_rows(band), lambda pair: pair[0].source):
         reader = Reader(source)
-        yield from ((reader, piece.rows) for piece in pieces)
+        yield from ((reader, piece, rows) for piece, rows in held)
+
+
+def _held_rows(band: Band) -> Iterator[tuple[Piece, range]]:
+    """The band's rows in order, as rows of its pieces' sources."""
+    starts = list(accumulate((len(piece.rows) for piece in band.pieces), initial=0))
+    for run in band.rows or [range(starts[-1])]:
+        while run:
+            index = bisect_right(starts, run.start) - 1
+            rows = band.pieces[index].rows[run.start - starts[index] :][: len(run)]
+            yield band.pieces[index], rows
+            run = run[len(rows) :]
 
 
 def _cuts(reader: Reader, rows: range, computed: bool) -> list[range]:

@@ -6,6 +6,7 @@ from safetensors.torch import load_file, save_file
 from recipec.compiler import shard_writer
 from recipec.compiler.checkpoint_tensors import CheckpointTensors
 from recipec.compiler.formats.bands import choose_bands
+from recipec.compiler.formats.shares import rank_bands
 from recipec.compiler.formats.sources import match_tensors
 from recipec.compiler.models import Model
 from recipec.compiler.weight_table import Weight
@@ -40,14 +41,15 @@ def stored_as(formats):
 
 
 class Written:
-    """The bundle's form of one weight."""
+    """The bundle's form of one weight, or of one rank's share of it."""
 
-    def __init__(self, folder, weight, tensors, quantize=None, dtype="float32"):
+    def __init__(self, folder, weight, tensors, quantize=None, dtype="float32", rank=0, ranks=1):
         source, table = folder / "model.safetensors", {"w": weight}
         save_file({name: tensor.contiguous().clone() for name, tensor in tensors.items()}, source)
-        bands = choose_bands(table, match_tensors(table, read_header(source), "model"), quantize, "model")
+        bands = choose_bands(table, match_tensors(table, read_header(source), "model"), quantize, "model", ranks)
         stored = CheckpointTensors(bands, {source: record_of_file(source).sha256})
-        (plan,) = shard_writer.plan_shards(Model("target", None, table), stored, dtype)
+        plan = shard_writer.plan_shards(Model("target", None, table, ranks), stored, dtype)[rank]
+        bands = rank_bands(bands, ranks)[rank]
         path = folder / plan.shard.file
         path.unlink(missing_ok=True)
         assert shard_writer.write_shards([plan], folder, folder, None, QUIET) == {plan.shard.file: record_of_file(path)}

@@ -67,7 +67,7 @@ def test_a_recipe_reads_the_same_however_it_is_typed(tmp_path, text):
         ("  kind", "\tkind", ":4: this line holds a tab"),
         ("org/name", '"org/name', ":2: this is not valid YAML"),
         ("org/name", "!!python/name:os.getcwd", ":2: model.checkpoint has the tag"),
-        ("4096", "4096\nparallel: {tensor: 2}", ":8: parallel.tensor is 2; tensor parallelism is not implemented"),
+        ("4096", "4096\nparallel: {tensor: 3}", ":8: parallel.tensor is 3; use 1, 2, 4 or 8"),
         ("4096", "4096\nname: ../up", ':8: name is "../up"'),
         ("\n  context: 4096", " 4", ":6: capacities is 4; it takes the keys concurrency, context"),
         (PLAIN, "# nothing\n", ": the recipe is empty; it needs at least"),

@@ -138,6 +138,18 @@ FATAL = {
     "'../other.safetensors', which is not in its list": with_manifest(
         shards=(Shard("../other.safetensors", "", ("table",)),)
     ),
+    "it has 3 ranks": with_manifest(ranks=3),
+    "belongs to rank 2, but there are 2 ranks": with_manifest(
+        ranks=2, shards=(*MANIFEST.shards, Shard(SHARD, "", ("table",), 2))
+    ),
+    "no shard of rank 1 stores table": with_manifest(ranks=2, shards=(Shard(SHARD, "", ("table",), 0),)),
+    "stored weight table is declared twice": with_manifest(
+        ranks=2, shards=(*MANIFEST.shards, Shard(SHARD, "", ("table",), 1))
+    ),
+    "op 0 (all_gather) has buffers whose sizes": with_program(
+        ops=changed(PROGRAM.ops, 0, name="all_gather", reads={"x": "table"}, writes={"out": "hidden"})
+    ),
+    "launch 0 is not the all_gather that op 0 asks for": with_launch(kernel="all_gather"),
     "'lost.cubin', which is not in its list": with_kernel(cubin="lost.cubin"),
     "holds the program init": with_program(name="init"),
     "hidden ends at byte 272": with_program(buffers=changed(PROGRAM.buffers, 0, offset=256)),

@@ -1,0 +1,57 @@
+"""Cuts whole bands into each rank's share. A share keeps its band's layout, and all shares have equal shapes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from recipec.compiler.formats.bands import Band, Bands, common_rows
+from recipec.compiler.splits import is_split, rank_columns, rank_rows
+from recipec.compiler.weight_table import RANK, Weight
+
+
+def rank_bands(bands: Bands, ranks: int) -> list[Bands]:
+    """By rank. A band that is not split is in all of them, with no rank of its own."""
+    if ranks == 1:
+        return [bands]
+    shares: list[Bands] = [{RANK: (_number(rank),)} for rank in range(ranks)]
+    for name, whole in bands.items():
+        by_rank = zip(*_cut(whole, ranks), strict=True) if is_split(whole[0].weight) else [whole] * ranks
+        for share, own in zip(shares, by_rank, strict=True):
+            share[name] = tuple(own)
+    return shares
+
+
+def _number(rank: int) -> Band:
+    return Band(RANK, Weight((1,), values=(rank,), dtype="int32"), "plain", (1,), rank=rank)
+
+
+def _cut(whole: tuple[Band, ...], ranks: int) -> Iterator[list[Band]]:
+    """Each band of one weight, by rank."""
+    weight, first = whole[0].weight, 0
+    held = [rank_rows(weight, rank, ranks) for rank in range(ranks)]
+    for band in whole:
+        inside = range(first, first := first + band.shape[0])
+        by_rank = [
+            tuple(range(run.start - inside.start, run.stop - inside.start) for run in runs if run.start in inside)
+            for runs in held
+        ]
+        sharing = {
+            field: common_rows((run, rows) for runs in by_rank for run in runs)
+            for field in ("scale_rows", "factor_rows")
+            if (rows := getattr(band, field))
+        }
+        shares = []
+        for rank, runs in enumerate(by_rank):
+            columns = rank_columns(weight, rank, ranks)
+            shape = (sum(map(len, runs)), *((len(columns),) if columns else band.shape[1:]))
+            shares.append(
+                replace(
+                    band,
+                    shape=shape,
+                    scale_rows=sharing.get("scale_rows"),
+                    factor_rows=sharing.get("factor_rows"),
+                    rank=rank,
+                    rows=runs,
+                    columns=columns,
+                )
+            )
+        yield shares
