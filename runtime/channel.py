@@ -4,6 +4,7 @@ import pickle
 import selectors
 import socket
 import struct
+import threading
 from typing import Any
 
 _LENGTH = struct.Struct("<Q")
@@ -18,6 +19,7 @@ class Channel:
         self._connection = connection
         self._incoming = bytearray()
         self._outgoing = bytearray()
+        self._sending = threading.RLock()  # any thread may send
 
     def fileno(self) -> int:
         return self._connection.fileno()
@@ -29,18 +31,20 @@ class Channel:
 
     def send(self, message: object) -> None:
         data = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-        self._outgoing += _LENGTH.pack(len(data)) + data
-        self.flush()
+        with self._sending:
+            self._outgoing += _LENGTH.pack(len(data)) + data
+            self.flush()
 
     def flush(self) -> None:
         """Writes as much as the socket takes now."""
-        try:
-            while self._outgoing:
-                del self._outgoing[: self._connection.send(self._outgoing)]
-        except BlockingIOError:
-            pass
-        except ConnectionError:
-            self._outgoing.clear()  # `receive` reports the loss, after the other side's last words
+        with self._sending:
+            try:
+                while self._outgoing:
+                    del self._outgoing[: self._connection.send(self._outgoing)]
+            except BlockingIOError:
+                pass
+            except ConnectionError:
+                self._outgoing.clear()  # `receive` reports the loss, after the other side's last words
 
     def receive(self) -> list[Any]:
         """The messages that have arrived, which may be none. Raises EOFError once the other side has gone."""

@@ -16,6 +16,7 @@ from recipec.runtime.loader import load
 from recipec.runtime.messages import Command, Emitted, Event, FinishReason, Options, Refused, Status, Submit
 from recipec.runtime.pages import PagePool
 from recipec.runtime.prefix_cache import PrefixCache
+from recipec.runtime.ranks.group import OnFailure
 from recipec.runtime.scheduler import Scheduler, Task, Work
 from recipec.runtime.slots import Slots
 from recipec.runtime.snapshot_cache import SnapshotCache
@@ -30,9 +31,10 @@ _STALL_SECONDS = 0.001  # slept when every request waits for its grammar, or for
 class Engine:
     """Not thread-safe: one caller at a time sends commands and takes steps."""
 
-    def __init__(self, bundle: Bundle, options: Options) -> None:
+    def __init__(self, bundle: Bundle, options: Options, on_failure: OnFailure | None = None) -> None:
+        """`on_failure` hears at once, on any thread, that a tensor-parallel rank has failed."""
         manifest, catalog = bundle.manifest, select_catalog(bundle.manifest, options)
-        device, self.started, plan = load(bundle, catalog, options)
+        device, self.started, plan = load(bundle, catalog, options, on_failure)
         self.device = device
         self._controller: Controller = (
             FixedWidth(catalog.widths, catalog.fixed_width)

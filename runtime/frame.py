@@ -17,7 +17,7 @@ from recipec.schema.records import Completion, Order
 class Frame:
     def __init__(self, device: Device, manifest: Manifest, index: int) -> None:
         views = {buffer.name: device.frame(buffer, index) for buffer in manifest.buffers if buffer.arena == "frames"}
-        self.index = index
+        self._device, self.index = device, index
         self._orders, self._masks, self._completions = (
             views[records.ORDERS],
             views[records.MASKS],
@@ -40,8 +40,10 @@ class Frame:
                 order[Order.HISTORY : Order.HISTORY + len(found.tokens)] = found.tokens
 
     def masks(self, work: Work, lane: int, count: int) -> list[NDArray[np.int32]]:
-        """Those of a lane's first rows."""
-        return [self._masks[depth * work.entry.lanes + lane] for depth in range(count)]
+        """Those of a lane's first rows, for the caller to write."""
+        cells = [depth * work.entry.lanes + lane for depth in range(count)]
+        self._device.note_masks(self.index, cells)
+        return [self._masks[cell] for cell in cells]
 
     def completion(self, lane: int) -> list[int]:
         return list(self._completions[lane].tolist())

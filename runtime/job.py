@@ -5,9 +5,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
 from recipec.runtime.constraint import Constraint
+from recipec.runtime.devices.base import Saved
 from recipec.runtime.messages import Logprobs, Sampling
 from recipec.schema.buffers import Arena
 
@@ -29,7 +29,7 @@ class Job:
     slot: int = -1
     generation: int = 0
     pages: list[int] = field(default_factory=list)
-    swapped: dict[Arena, list[NDArray[np.uint8]]] | None = None  # its blocks, while it is preempted
+    swapped: dict[Arena, list[Saved]] | None = None  # its blocks, while it is preempted
     spare: int | None = None  # a block of carried state, from its first round to its end; 0: there was none to have
     finished: bool = False
 

@@ -10,14 +10,21 @@ from recipec.runtime.devices import open_device
 from recipec.runtime.devices.base import Device
 from recipec.runtime.memory import MemoryPlan, plan_memory
 from recipec.runtime.messages import Options, Started
+from recipec.runtime.ranks.group import OnFailure, RankGroup
 from recipec.schema.manifest import Entry
 from recipec.schema.program import Program
 
 
-def load(bundle: Bundle, catalog: Catalog, options: Options) -> tuple[Device, Started, MemoryPlan]:
+def load(
+    bundle: Bundle, catalog: Catalog, options: Options, on_failure: OnFailure | None = None
+) -> tuple[Device, Started, MemoryPlan]:
     with ThreadPoolExecutor(1) as reader:  # decodes the programs while the driver starts, which takes longer
         programs = reader.map(bundle.program, catalog.entries)
-        device = open_device(bundle, options.device)
+        device: Device = (
+            RankGroup(bundle, options.device, open_device, on_failure)
+            if bundle.manifest.ranks > 1
+            else open_device(bundle, options.device)
+        )
         try:
             return device, *_load_onto(device, bundle, catalog, programs, options)
         except BaseException:

@@ -2,17 +2,16 @@
 
 import socket
 import subprocess
-import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from recipec.runtime.channel import Channel
+from recipec.runtime.child import ending, start_child
 from recipec.runtime.messages import Event, Options, Started, Status
 from recipec.schema.errors import DeviceError, RecipecError
 
 _EXIT_SECONDS = 5.0
-_STDERR = 2
 
 
 class EngineProcess:
@@ -21,20 +20,14 @@ class EngineProcess:
     def __init__(self, bundle: Path, options: Options) -> None:
         ours, theirs = socket.socketpair()
         with theirs:
-            self._child = subprocess.Popen(
-                [sys.executable, "-P", "-m", "recipec.runtime.process_main", str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                stdin=subprocess.PIPE,  # never written: its closing tells the child that we have died
-                stdout=_STDERR,
-                start_new_session=True,  # Ctrl-C reaches us alone, and we decide when the engine stops
-            )
+            self._child = start_child("recipec.runtime.process_main", theirs.fileno())
         self._started = False
         self.channel = Channel(ours)
         self.channel.send((bundle, options))
 
     def wait_until_started(self) -> tuple[Started, Status]:
         try:
-            [outcome] = self.channel.wait_for_messages()
+            outcome = self.channel.wait_for_messages()[0]  # a rank's failure may follow, and then the child exits
         except EOFError:
             raise self._death() from None
         if isinstance(outcome, RecipecError):
@@ -67,5 +60,4 @@ class EngineProcess:
             status = self._child.wait(1.0)
         except subprocess.TimeoutExpired:
             return DeviceError("the engine's process has stopped answering")
-        how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
-        return DeviceError(f"the engine's process {how}")
+        return DeviceError(f"the engine's process {ending(status)}")

@@ -3,13 +3,14 @@
 import os
 import socket
 import sys
-import threading
 import time
 from contextlib import closing, suppress
+from functools import partial
 from typing import NoReturn
 
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.channel import Channel
+from recipec.runtime.child import exit_with_parent
 from recipec.runtime.engine import Engine
 from recipec.runtime.messages import Event, Status
 from recipec.schema.errors import RecipecError
@@ -18,12 +19,12 @@ _STATUS_SECONDS = 0.05  # between the reports of a busy engine, which also show 
 
 
 def main() -> None:
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+    exit_with_parent()
     channel = Channel(socket.socket(fileno=int(sys.argv[1])))
     with suppress(EOFError):  # the parent has closed the channel
         [(folder, options)] = channel.wait_for_messages()
         try:
-            with closing(Engine(Bundle.open(folder), options)) as engine:
+            with closing(Engine(Bundle.open(folder), options, partial(_give_up, channel))) as engine:
                 channel.send((engine.started, engine.status()))
                 _drive(engine, channel)
         except RecipecError as error:
@@ -49,9 +50,9 @@ def _drive(engine: Engine, channel: Channel) -> NoReturn:
             channel.flush()
 
 
-def _exit_with_parent() -> None:
-    """The channel shows the same loss, but nobody reads it while weights load or a device hangs."""
-    os.read(sys.stdin.fileno(), 1)
+def _give_up(channel: Channel, failure: RecipecError) -> NoReturn:
+    """A rank has failed. The main thread may be idle, or may wait for that rank inside the device."""
+    channel.send(failure)
     os._exit(1)
 
 

@@ -33,7 +33,7 @@ class Slots:
     def swap_out(self, job: Job) -> None:
         """Copies its shared pages too, so that it comes back with the same bits whatever the cache does meanwhile."""
         job.swapped = {
-            arena: [self._device.memory(arena, block * self._sizes[arena], self._sizes[arena]) for block in blocks]
+            arena: [self._device.save(arena, block * self._sizes[arena], self._sizes[arena]) for block in blocks]
             for arena, blocks in _blocks(job).items()
         }
 
@@ -42,7 +42,7 @@ class Slots:
         assert job.swapped
         for arena, blocks in _blocks(job).items():
             for block, saved in zip(blocks, job.swapped[arena], strict=True):
-                self._device.write(arena, block * self._sizes[arena], saved)
+                self._device.restore(arena, block * self._sizes[arena], saved)
         job.swapped = None
         self._write(job, records.REQUEST, Request.GENERATION, np.array([job.generation], np.int32))
         self.map_pages(job, 0)

@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import logging
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 
 from recipec.runtime.messages import Command, Event, Refused, Status
@@ -57,12 +57,14 @@ class Dispatcher:
         self._numbers = itertools.count()
         self._open: dict[int, _Open] = {}
         self._failure: str | None = None
+        self._on_fault: Callable[[str], None] | None = None
         self._patience = patience  # seconds for which an engine with work to do may stay silent
         self._silent_since = time.monotonic()
         metrics.watch_open_requests(lambda: len(self._open))
 
-    def attach(self) -> None:
-        """Starts to listen to the engine, on the running event loop."""
+    def attach(self, on_fault: Callable[[str], None] | None = None) -> None:
+        """Starts to listen to the engine, on the running event loop. `on_fault` hears why the engine has failed."""
+        self._on_fault = on_fault
         asyncio.get_running_loop().add_reader(self._process.channel, self._read)
         self._watch()
 
@@ -103,12 +105,17 @@ class Dispatcher:
         for request in list(self._open):
             self._end(request, "error").job.inbox.put_nowait(_unavailable(reason))
 
+    def _fault(self, reason: str) -> None:
+        self.fail(reason)
+        if self._on_fault:
+            self._on_fault(reason)
+
     def _watch(self) -> None:
         """A hung device reports no fault, so silence has to count as one."""
         if self._open and time.monotonic() - self._silent_since > self._patience:
             reason = f"the engine has failed: it has not answered for {self._patience:g} seconds"
             _log.error(reason)
-            self.fail(reason)
+            self._fault(reason)
         asyncio.get_running_loop().call_later(_WATCH_SECONDS, self._watch)
 
     def _send(self, command: Command) -> None:
@@ -131,7 +138,7 @@ class Dispatcher:
                     self._deliver(event)
         except Exception as error:  # whatever it was, events are lost, and their requests would wait for ever
             _log.error("the engine has failed: %s", error, exc_info=not isinstance(error, RecipecError))
-            self.fail(f"the engine has failed: {error}")
+            self._fault(f"the engine has failed: {error}")
 
     def _deliver(self, event: Event) -> None:
         if isinstance(event, Refused):

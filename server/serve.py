@@ -13,6 +13,7 @@ import uvicorn
 
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.process import EngineProcess
+from recipec.schema.errors import DeviceError
 from recipec.server.app import create_app
 from recipec.server.dispatcher import Dispatcher
 from recipec.server.endpoints import Endpoints
@@ -59,20 +60,26 @@ def serve(folder: Path, process: EngineProcess, port: Port, settings: Settings) 
     )
     if not port.is_loopback and settings.api_key is None:
         _log.warning("anyone who can reach this port may use the model; --api-key restricts that")
+    greeting = f"Serving {name} at {port.url} ({describe_engine(started)})"
+    server = _Server(config, dispatcher, greeting, exits_on_fault=bundle.manifest.ranks > 1)
     with closing(text):
-        _Server(config, dispatcher, f"Serving {name} at {port.url} ({describe_engine(started)})").run([port.listen()])
+        server.run([port.listen()])
+    if server.fault:
+        raise DeviceError(server.fault)
 
 
 class _Server(uvicorn.Server):
     """SIGTERM lets open requests finish. Ctrl-C, or a second signal, ends them at once."""
 
-    def __init__(self, config: uvicorn.Config, dispatcher: Dispatcher, greeting: str) -> None:
+    def __init__(self, config: uvicorn.Config, dispatcher: Dispatcher, greeting: str, exits_on_fault: bool) -> None:
         super().__init__(config)
         self._dispatcher = dispatcher
         self._greeting = greeting
+        self._exits_on_fault = exits_on_fault
+        self.fault: str | None = None  # that made it exit
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._dispatcher.attach()
+        self._dispatcher.attach(self._exit_after if self._exits_on_fault else None)
         await super().startup(sockets)
         _log.info(self._greeting)
 
@@ -81,6 +88,10 @@ class _Server(uvicorn.Server):
         self.should_exit = True
         loop = asyncio.get_running_loop()
         loop.call_soon_threadsafe(loop.call_later, patience, self._end_requests)
+
+    def _exit_after(self, fault: str) -> None:
+        self.fault, self.should_exit = fault, True
+        self._end_requests()
 
     def _end_requests(self) -> None:
         self._dispatcher.fail("the server is shutting down")

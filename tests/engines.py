@@ -1,8 +1,11 @@
 """Builds bundles, and drives an engine to the end of some requests."""
 
 import itertools
+import os
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -16,8 +19,10 @@ from recipec.runtime.engine import Engine
 from recipec.runtime.messages import Emitted, Options, Submit
 from recipec.schema import records
 from tests.checkpoints import write_recipe
-from tests.queued_device import QueuedDevice
+from tests.queued_device import QueuedDevice, opened
+from tests.side_by_side import SideBySide
 
+ROOT = Path(__file__).parent.parent
 _REQUESTS = itertools.count()
 
 
@@ -105,11 +110,12 @@ def build(folder, device, **recipe):
     return Bundle.open(compile_recipe(path, folder / "bundle", targets=targets, progress=False).path)
 
 
-def started(bundle, *, pages=None, snapshots=None, cpu_device=QueuedDevice, **options):
+def started(bundle, *, pages=None, snapshots=None, cpu_device=QueuedDevice, one_process=False, **options):
     """An engine for a `with` block: by default at a fixed width, with poisoned scratch and a fixed seed.
 
     It keeps two programs in flight on either device. `pages` and `snapshots` stand in for a shortage of memory.
-    A recurrent model's spares come out of the `snapshots`.
+    A recurrent model's spares come out of the `snapshots`. With `one_process`, tensor-parallel ranks take turns in this
+    process, which is much quicker to start.
     """
     plan_memory = loader.plan_memory
 
@@ -122,8 +128,11 @@ def started(bundle, *, pages=None, snapshots=None, cpu_device=QueuedDevice, **op
 
     with ExitStack() as patches:
         patches.enter_context(mock.patch.object(loader, "plan_memory", scarce))
+        if one_process:
+            patches.enter_context(mock.patch.object(loader, "RankGroup", lambda *_: SideBySide(bundle)))
         if not bundle.manifest.cuda:
-            patches.enter_context(mock.patch.object(loader, "open_device", lambda *_: cpu_device()))
+            patches.enter_context(mock.patch.object(loader, "open_device", partial(opened, cpu_device)))
+            patches.enter_context(mock.patch.dict(os.environ, PYTHONPATH=str(ROOT)))  # for other ranks to find it
         engine = Engine(bundle, Options(**{"adaptive": False, "poison": True, "seed": 0} | options))
     if pages:
         engine.device.poison("pages")

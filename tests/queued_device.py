@@ -8,6 +8,11 @@ from recipec.runtime.devices.cpu import CpuDevice
 from recipec.schema.buffers import FRAMES
 
 
+def opened(device_class, *_):
+    """Stands in for `open_device`, in a module that is quick for another rank to import."""
+    return device_class()
+
+
 class QueuedDevice(CpuDevice):
     """Does nothing until the host waits. A program sees its frame as the host has left it by then."""
 

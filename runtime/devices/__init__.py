@@ -10,7 +10,7 @@ from recipec.schema.targets import CPU, TARGETS
 
 if TYPE_CHECKING:
     from recipec.runtime.bundle import Bundle
-    from recipec.runtime.devices.base import Device
+    from recipec.runtime.devices.base import RankDevice
 
 
 def wake_driver() -> None:
@@ -32,14 +32,14 @@ def local_target() -> str:
     return target if target in TARGETS else CPU
 
 
-def open_device(bundle: "Bundle", choice: str) -> "Device":
+def open_device(bundle: "Bundle", choice: str, rank: int = 0) -> "RankDevice":
     """`choice` is "cpu", "cuda" or "auto". Only a bundle that names the CPU as a target falls back to it unasked."""
     manifest = bundle.manifest
     if choice not in ("auto", "cpu", "cuda"):
         raise DeviceError(f'the device is "{choice}"; it can be auto, cpu or cuda')
     if choice == "cuda" or (choice == "auto" and manifest.cuda):
         try:
-            return _open_cuda(bundle)
+            return _open_cuda(bundle, rank)
         except DeviceError:
             if choice == "cuda" or CPU not in manifest.targets or local_target() in manifest.cuda:
                 raise
@@ -50,7 +50,7 @@ def open_device(bundle: "Bundle", choice: str) -> "Device":
     return CpuDevice()
 
 
-def _open_cuda(bundle: "Bundle") -> "Device":
+def _open_cuda(bundle: "Bundle", rank: int) -> "RankDevice":
     compiled = f"{bundle.folder} was compiled for {', '.join(bundle.manifest.targets)}"
     try:
         target = _gpu_target()
@@ -61,7 +61,25 @@ def _open_cuda(bundle: "Bundle") -> "Device":
         raise DeviceError(f"{compiled}, and this machine's GPU is {target}; {remedy}")
     from recipec.runtime.devices.cuda import CudaDevice
 
-    return CudaDevice(bundle.manifest.cuda[target], bundle.read)
+    if bundle.manifest.ranks > 1:
+        _check_gpus(bundle, target)
+    return CudaDevice(bundle.manifest.cuda[target], bundle.read, rank)
+
+
+def _check_gpus(bundle: "Bundle", target: str) -> None:
+    """Rank r takes the visible GPU r."""
+    from recipec.runtime.devices import nccl
+    from recipec.runtime.devices.driver import gpu_count, gpu_target
+
+    ranks = bundle.manifest.ranks
+    needs = f"{bundle.folder} has parallel.tensor {ranks}, so it needs {ranks} GPUs"
+    if (count := gpu_count()) < ranks:
+        raise DeviceError(f"{needs}, and this machine shows {count}; compile for fewer, or use --device cpu")
+    for ordinal in range(1, ranks):
+        if (other := gpu_target(ordinal)) != target:
+            found = f"GPU 0 is {target} and GPU {ordinal} is {other}"
+            raise DeviceError(f"{needs} of one architecture, but {found}; choose them with CUDA_VISIBLE_DEVICES")
+    nccl.library()
 
 
 def _gpu_target() -> str:

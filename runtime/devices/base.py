@@ -1,6 +1,8 @@
 """What the engine asks of a device."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 import numpy as np
@@ -16,6 +18,23 @@ POISON = 0xFF  # in every byte: NaN in both float types, and -1 as an integer
 def within_limit(free: int, total: int, limit: float | None) -> int:
     """`limit` is in bytes, or a share of `total` if it is at most 1."""
     return free if limit is None else min(free, int(limit * total if limit <= 1 else limit))
+
+
+@dataclass(frozen=True)
+class Saved:
+    """Bytes of an arena, while they are in host memory."""
+
+    data: NDArray[np.uint8]
+    key: int = 0  # by which other ranks find their own
+
+
+@dataclass(frozen=True)
+class Member:
+    """A device's place among tensor-parallel ranks."""
+
+    rank: int
+    ranks: int
+    host_memory: int  # the descriptor of a file that all ranks map as their host arena
 
 
 class Device(Protocol):
@@ -43,8 +62,19 @@ class Device(Protocol):
     def write(self, arena: Arena, offset: int, values: NDArray[Any]) -> None:
         """`values` may be changed as soon as this returns."""
 
+    def save(self, arena: Arena, offset: int, size: int) -> Saved:
+        """As `memory`, for state that differs from rank to rank."""
+        return Saved(self.memory(arena, offset, size))
+
+    def restore(self, arena: Arena, offset: int, saved: Saved) -> None:
+        self.write(arena, offset, saved.data)
+
     def frame(self, buffer: Buffer, frame: int) -> NDArray[Any]:
         """A view, which belongs to the device from `launch` until `wait` returns."""
+
+    def note_masks(self, frame: int, cells: Sequence[int]) -> None:
+        """The host is about to write these masks for the frame's program. They are too large to send on unasked."""
+        return
 
     def poison(self, arena: Arena) -> None:
         """Fills an arena with POISON."""
@@ -60,3 +90,16 @@ class Device(Protocol):
 
     def close(self) -> None:
         """Waits for what is in flight, then frees everything."""
+
+
+class RankDevice(Device, Protocol):
+    """A device that can be one of several ranks. Until it has joined them, it cannot load a collective."""
+
+    def invitation(self, ranks: int) -> AbstractContextManager[Any]:
+        """What every rank needs to `join`. Rank 0 makes it, and holds it open until they all have."""
+
+    def join(self, member: Member, invitation: Any) -> None:
+        """Comes before `memory_budget`, and waits for all ranks."""
+
+    def abort(self) -> None:
+        """From any thread, once the other ranks are dead: frees whatever still waits for them."""

@@ -1,13 +1,15 @@
 """Turns a stored list of launches back into a CUDA graph."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from recipec.runtime.devices.driver import checked, cu
+from recipec.runtime.devices.nccl import NcclPeers
 from recipec.schema.manifest import Kernel
-from recipec.schema.program import Launch
+from recipec.schema.program import COLLECTIVES, Launch
 
 
 class Capturer:
@@ -17,13 +19,18 @@ class Capturer:
         self._functions: dict[str, Any] = {}
         self._configs: dict[tuple[str, tuple[int, int, int], bool], Any] = {}  # dear to build, and every layer repeats
         self._graphs: list[Any] = []
+        self.peers: NcclPeers | None = None
+        self._rehearsed: set[tuple[str, int]] = set()
 
     def capture(self, launches: Sequence[Launch], addresses: Mapping[str, int]) -> Any:
         """Returns an executable graph, which lives until `close`."""
         # Every argument gets 8 bytes. The driver reads as many of them as the parameter has, from the low end.
         words: list[int] = []
-        calls: list[tuple[Any, Any, int]] = []
+        calls: list[tuple[Any, Any, int] | Callable[[], None]] = []
         for launch in launches:
+            if launch.kernel in COLLECTIVES:
+                calls.append(self._collective(launch, addresses))
+                continue
             config = self._config(launch.kernel, launch.grid, launch.dependent and bool(calls))
             calls.append((config, self._function(launch.kernel), len(words)))
             words += [addresses[argument] if isinstance(argument, str) else argument for argument in launch.arguments]
@@ -34,8 +41,12 @@ class Capturer:
 
         checked(cu.cuStreamBeginCapture(self._stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))
         try:
-            for config, function, first_word in calls:
-                checked(cu.cuLaunchKernelEx(config, function, table + 8 * first_word, 0))
+            for call in calls:
+                if callable(call):
+                    call()
+                else:
+                    config, function, first_word = call
+                    checked(cu.cuLaunchKernelEx(config, function, table + 8 * first_word, 0))
         finally:
             ended = cu.cuStreamEndCapture(self._stream)
         graph = checked(ended)
@@ -50,6 +61,17 @@ class Capturer:
             cu.cuGraphExecDestroy(self._graphs.pop())
         while self._modules:
             cu.cuModuleUnload(self._modules.pop())
+
+    def _collective(self, launch: Launch, addresses: Mapping[str, int]) -> Callable[[], None]:
+        """NCCL connects and allocates when a size first needs it, so each size is run once before it is captured."""
+        assert self.peers, "the device has not joined its ranks"
+        x, out, size = (addresses[argument] if isinstance(argument, str) else argument for argument in launch.arguments)
+        call = functools.partial(self.peers.enqueue, launch.kernel, x, out, size)
+        if (launch.kernel, size) not in self._rehearsed:
+            self._rehearsed.add((launch.kernel, size))
+            call()  # on scratch, which holds nothing between programs
+            checked(cu.cuStreamSynchronize(self._stream))
+        return call
 
     def _function(self, name: str) -> Any:
         if name not in self._functions:

@@ -4,6 +4,7 @@ import functools
 import mmap
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +13,12 @@ import torch
 from numpy.typing import NDArray
 
 from recipec.ops import OPS
-from recipec.runtime.devices.base import POISON, within_limit
+from recipec.runtime.devices import cpu_peers
+from recipec.runtime.devices.base import POISON, Member, RankDevice, within_limit
 from recipec.runtime.devices.host import available_memory, total_memory
 from recipec.schema.buffers import INDEXED_ARENAS, ITEM_BYTES, Arena, Buffer
 from recipec.schema.errors import BundleError
-from recipec.schema.program import Op, Program
+from recipec.schema.program import COLLECTIVES, Op, Program
 from recipec.schema.shards import StoredTensor
 
 _MEMORY_SHARE = 0.8  # of what is available; a page takes real memory once it has first been used
@@ -24,7 +26,7 @@ _MEMORY_SHARE = 0.8  # of what is available; a page takes real memory once it ha
 Step = Callable[[], None]
 
 
-class CpuDevice:
+class CpuDevice(RankDevice):
     name = "CPU"
     depth = 1  # so it has one frame
     is_host = True
@@ -36,12 +38,26 @@ class CpuDevice:
         self._programs: dict[str, list[Step]] = {}
         self._commits: dict[str, int] = {}  # the step at which each program's commit phase starts
         self._seconds = 0.0
+        self._member: Member | None = None
+        self._peers: cpu_peers.GlooPeers | None = None
+
+    def invitation(self, ranks: int) -> AbstractContextManager[Any]:
+        return cpu_peers.invitation(ranks)
+
+    def join(self, member: Member, invitation: Any) -> None:
+        self._member, self._peers = member, cpu_peers.GlooPeers(member, invitation)
+
+    def abort(self) -> None:
+        """gloo sees for itself that their sockets have closed."""
 
     def memory_budget(self, limit: float | None) -> int:
         return within_limit(int(available_memory() * _MEMORY_SHARE), total_memory(), limit)
 
     def allocate(self, arenas: Mapping[Arena, int], blocks: Mapping[Arena, int], buffers: Sequence[Buffer]) -> None:
         self._blocks = {arena: torch.empty(blocks[arena], size, dtype=torch.uint8) for arena, size in arenas.items()}
+        if self._member and "host" in arenas:
+            shared = mmap.mmap(self._member.host_memory, arenas["host"])
+            self._blocks["host"] = torch.frombuffer(shared, dtype=torch.uint8)[None]
         self._buffers = {buffer.name: buffer for buffer in buffers}
 
     def load_weights(self, stored: Mapping[str, StoredTensor]) -> None:
@@ -57,7 +73,7 @@ class CpuDevice:
         view = functools.cache(self.view)
         self._commits[program.name] = sum(op.phase != "commit" for op in program.ops)
         self._programs[program.name] = [
-            _bind(op, {name: view(buffers[buffer]) for name, buffer in (op.reads | op.writes).items()})
+            _bind(op, {name: view(buffers[buffer]) for name, buffer in (op.reads | op.writes).items()}, self._peers)
             for op in program.ops
         ]
 
@@ -93,6 +109,9 @@ class CpuDevice:
     def close(self) -> None:
         for held in (self._programs, self._mapped, self._blocks):
             held.clear()
+        if self._peers:
+            self._peers.close()
+            self._peers = None
 
     def _run(self, steps: Sequence[Step]) -> None:
         began = time.perf_counter()
@@ -105,10 +124,11 @@ class CpuDevice:
         return self._blocks[arena].view(-1).numpy()
 
 
-def _bind(op: Op, views: dict[str, torch.Tensor]) -> Step:
+def _bind(op: Op, views: dict[str, torch.Tensor], peers: cpu_peers.GlooPeers | None) -> Step:
     if op.name not in OPS or not views.keys() <= OPS[op.name].access.keys():
         raise BundleError(f"the bundle uses an op, {op.name}({', '.join(views)}), that this recipec lacks; upgrade it")
-    return functools.partial(OPS[op.name].function, **views, **op.attributes)
+    supplied = {"peers": peers} if op.name in COLLECTIVES else {}
+    return functools.partial(OPS[op.name].function, **views, **op.attributes, **supplied)
 
 
 def _typed(data: torch.Tensor, buffer: Buffer) -> torch.Tensor:

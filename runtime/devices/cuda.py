@@ -1,15 +1,18 @@
 """Replays programs as CUDA graphs, with the driver alone: no torch and no Triton."""
 
 import itertools
+import mmap
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from recipec.runtime.devices.base import POISON, within_limit
+from recipec.runtime.devices import nccl
+from recipec.runtime.devices.base import POISON, Member, RankDevice, within_limit
 from recipec.runtime.devices.capture import Capturer
-from recipec.runtime.devices.driver import checked, cu, first_gpu, gpu_target, host_bytes
+from recipec.runtime.devices.driver import checked, cu, gpu_target, host_bytes, visible_gpu
 from recipec.runtime.devices.host import available_memory
 from recipec.runtime.devices.upload import read_in_place, upload
 from recipec.schema.buffers import FRAMES, Arena, Buffer
@@ -19,17 +22,18 @@ from recipec.schema.program import Program
 from recipec.schema.shards import StoredTensor
 
 _HEADROOM = 512 << 20  # bytes left to the driver, for graphs and kernels
+_NCCL_HEADROOM = 1 << 30  # and to NCCL, which connects the ranks after the arenas have been allocated
 _PINNED: tuple[Arena, ...] = ("frames", "host")  # host memory, which kernels address directly
 _HOST_HEADROOM = 1 << 30  # bytes left unpinned beside the host arena, for the processes themselves
 
 
-class CudaDevice:
+class CudaDevice(RankDevice):
     depth = FRAMES
     is_host = False
 
-    def __init__(self, target: CudaTarget, read: Callable[[str], bytes]) -> None:
+    def __init__(self, target: CudaTarget, read: Callable[[str], bytes], ordinal: int = 0) -> None:
         """`target` is the bundle's for this GPU, and `read` gives the bytes of its cubins."""
-        self._gpu, self._architecture = first_gpu(), gpu_target()
+        self._gpu, self._architecture = visible_gpu(ordinal), gpu_target(ordinal)
         driver_major = checked(cu.cuDriverGetVersion()) // 1000
         if driver_major < target.cuda_major:
             raise DeviceError(
@@ -50,24 +54,42 @@ class CudaDevice:
         self._graphs: dict[tuple[str, int], Any] = {}
         self._phases: dict[str, list[Any]] = {}
         self._drafted = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
+        self._member: Member | None = None
+        self._shared: NDArray[np.uint8] | None = None  # the host arena, if it is one for all ranks
+
+    def invitation(self, ranks: int) -> AbstractContextManager[Any]:
+        return nullcontext(nccl.invitation())
+
+    def join(self, member: Member, invitation: Any) -> None:
+        self._enter()
+        self._member, self._capturer.peers = member, nccl.NcclPeers(member, invitation, self._stream)
+
+    def abort(self) -> None:
+        if self._capturer.peers:
+            self._capturer.peers.abort()
 
     def memory_budget(self, limit: float | None) -> int:
         free, total = checked(cu.cuMemGetInfo())
-        return max(0, within_limit(free, total, limit) - _HEADROOM)
+        return max(0, within_limit(free, total, limit) - _HEADROOM - (_NCCL_HEADROOM if self._member else 0))
 
     def allocate(self, arenas: Mapping[Arena, int], blocks: Mapping[Arena, int], buffers: Sequence[Buffer]) -> None:
-        if "host" in arenas:
+        if "host" in arenas and self._fills_host:
             _check_host_memory(arenas["host"])
         for arena, size in arenas.items():
             total = self._sizes[arena] = size * blocks[arena]
-            self._bases[arena] = _pin(total) if arena in _PINNED else int(checked(cu.cuMemAlloc(total)))
+            if arena == "host" and self._member:
+                self._bases[arena] = self._pin_shared(self._member.host_memory, total)
+            else:
+                self._bases[arena] = _pin(total) if arena in _PINNED else int(checked(cu.cuMemAlloc(total)))
         self._on_host = {buffer.name for buffer in buffers if buffer.arena == "host"}
         self._addresses = [{buffer.name: self._address(buffer, frame) for buffer in buffers} for frame in range(FRAMES)]
 
     def load_weights(self, stored: Mapping[str, StoredTensor]) -> None:
         placed = {name: (tensor, self._addresses[0][name]) for name, tensor in stored.items()}
         upload(self._context, [place for name, place in placed.items() if name not in self._on_host])
-        read_in_place([place for name, place in placed.items() if name in self._on_host])
+        if self._fills_host:
+            shift = 0 if self._shared is None else self._shared.ctypes.data - self._bases["host"]
+            read_in_place([(tensor, at + shift) for name, (tensor, at) in placed.items() if name in self._on_host])
 
     def load(self, program: Program, in_phases: bool = False) -> None:
         """A graph holds addresses, so each frame gets its own."""
@@ -132,6 +154,12 @@ class CudaDevice:
         cu.cuCtxSetCurrent(self._context)
         cu.cuStreamSynchronize(self._stream)
         self._capturer.close()
+        if self._capturer.peers:
+            self._capturer.peers.close()
+        if self._shared is not None:
+            cu.cuMemHostUnregister(self._shared.ctypes.data)
+            self._bases.pop("host", None)
+            self._shared = None
         for arena, base in self._bases.items():
             (cu.cuMemFreeHost if arena in _PINNED else cu.cuMemFree)(base)
         for event in (self._drafted, *itertools.chain(*self._events)):
@@ -139,6 +167,17 @@ class CudaDevice:
         cu.cuStreamDestroy(self._stream)
         cu.cuDevicePrimaryCtxRelease(self._gpu)
         self._context = None
+
+    @property
+    def _fills_host(self) -> bool:
+        return self._member is None or self._member.rank == 0
+
+    def _pin_shared(self, descriptor: int, size: int) -> int:
+        """Returns the address for kernels, which need not be the host's."""
+        shared = np.frombuffer(mmap.mmap(descriptor, size), np.uint8)
+        _pinned(cu.cuMemHostRegister(shared.ctypes.data, size, cu.CU_MEMHOSTREGISTER_DEVICEMAP), size)
+        self._shared = shared
+        return int(checked(cu.cuMemHostGetDevicePointer(shared.ctypes.data, 0)))
 
     def _enter(self) -> None:
         """A context belongs to a thread, and the caller may have moved to another."""
@@ -162,10 +201,13 @@ def _check_host_memory(size: int) -> None:
 
 def _pin(size: int) -> int:
     """With unified addressing, which every 64-bit process has, the address is the same for the host and for kernels."""
-    result = cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_DEVICEMAP)
+    return int(_pinned(cu.cuMemHostAlloc(size, cu.CU_MEMHOSTALLOC_DEVICEMAP), size))
+
+
+def _pinned(result: tuple[Any, ...], size: int) -> Any:
     if result[0] == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise DeviceError(
             f"the driver could not pin {size / 2**20:,.1f} MiB of host memory: too little is free, or this system "
             "limits pinned memory, as WSL does"
         )
-    return int(checked(result))
+    return checked(result)

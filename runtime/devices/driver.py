@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from recipec.schema.errors import DeviceError
 
-__all__ = ["checked", "cu", "first_gpu", "gpu_target", "host_bytes"]
+__all__ = ["checked", "cu", "gpu_count", "gpu_target", "host_bytes", "visible_gpu"]
 
 
 def checked(result: tuple[Any, ...]) -> Any:
@@ -19,19 +19,25 @@ def checked(result: tuple[Any, ...]) -> Any:
     return result[1] if len(result) == 2 else result[1:]
 
 
-def first_gpu() -> Any:
-    """The first of CUDA_VISIBLE_DEVICES."""
+def gpu_count() -> int:
+    """Of those in CUDA_VISIBLE_DEVICES."""
     try:
         (status,) = cu.cuInit(0)
     except Exception:  # the type depends on the release of cuda-bindings
         raise DeviceError("this machine has no NVIDIA driver") from None
     if status:
         raise DeviceError(f"this machine has no usable GPU ({status.name})")
-    return checked(cu.cuDeviceGet(0))
+    return int(checked(cu.cuDeviceGetCount()))
 
 
-def gpu_target() -> str:
-    gpu, attribute = first_gpu(), cu.CUdevice_attribute
+def visible_gpu(ordinal: int) -> Any:
+    if ordinal >= (count := gpu_count()):
+        raise DeviceError(f"this machine has no GPU number {ordinal}: it shows {count}")
+    return checked(cu.cuDeviceGet(ordinal))
+
+
+def gpu_target(ordinal: int = 0) -> str:
+    gpu, attribute = visible_gpu(ordinal), cu.CUdevice_attribute
     major = checked(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR, gpu))
     minor = checked(cu.cuDeviceGetAttribute(attribute.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, gpu))
     return f"sm_{major}{minor}"

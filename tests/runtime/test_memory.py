@@ -103,7 +103,7 @@ def cuda(bundle):
     }
     with (
         mock.patch.multiple(module.cu, **{name: mock.Mock(side_effect=answer) for name, answer in answers.items()}),
-        mock.patch.multiple(module, first_gpu=lambda: 0, gpu_target=lambda: "sm_86", available_memory=lambda: 2 * GIB),
+        mock.patch.multiple(module, visible_gpu=int, gpu_target=lambda _: "sm_86", available_memory=lambda: 2 * GIB),
     ):
         yield module.CudaDevice(bundle.manifest.cuda["sm_86"], bundle.read), module.cu
 
