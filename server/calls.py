@@ -9,11 +9,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from recipec.server.tools import ARGUMENTS_MARKER, CALL_ID_MARKER, FUNCTION_OPENER, Tool, ToolUse
+from recipec.server.tools import ARGUMENTS_MARKER, CALL_ID_MARKER, FUNCTION_OPENER, KEY_OPENER, Tool, ToolUse
 
 _FUNCTION_CLOSER = "</function>"
 _FUNCTION = re.compile(r"<function=([^<>\n]+)>")
 _PARAMETER = re.compile(r"(?:\A\s*|</parameter>\s*|\n)<parameter=([^<>\n]+)>")
+_CALLED = re.compile(r"([\w.:/-]+)\s*")
+_PAIR = r"(?s)<arg_key>([^<>\n]+)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*"
 _FIRST_KEY = re.compile(r'\{\s*"([^"]*)"')
 _CALL_KEYS = ("name", "type", "parameters", "arguments")
 _PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
@@ -50,6 +52,8 @@ def read_calls(text: str, use: ToolUse, last: bool) -> tuple[list[Call], str]:
         calls, rest = _named_call(text)
     elif use.form.kind == "xml" and text[:1] == "<":
         calls, rest = _xml_call(text, use, last)
+    elif use.form.kind == "pairs" and (name := _CALLED.match(text)):
+        calls, rest = _pairs_call(name[1], text[name.end() :], use, last)
     else:
         value, rest = _leading_json(text)
         calls = [_call_of(item) for item in (value if isinstance(value, list) and value else [value])]
@@ -137,6 +141,18 @@ def _xml_call(text: str, use: ToolUse, last: bool) -> tuple[list[Call], str]:
         for key, value in zip(fields[::2], fields[1::2], strict=True)
     }
     return [_call(name, arguments)], text[end + len(_FUNCTION_CLOSER) :]
+
+
+def _pairs_call(name: str, text: str, use: ToolUse, last: bool) -> tuple[list[Call], str]:
+    """A value may quote its closing tag, so the real one is that which another key or the call's end follows."""
+    closer, arguments = use.form.closer, {}
+    pair = re.compile(rf"{_PAIR}(?={KEY_OPENER}|{re.escape(closer)}{'|$' * last})")
+    while found := pair.match(text):
+        key, text = found[1].strip(), text[found.end() :]
+        arguments[key] = _typed(found[2], _types(use.tools.get(name), key))
+    if text.startswith(closer) or (last and arguments and not text):
+        return [_call(name, arguments)], text
+    raise Unfinished if KEY_OPENER.startswith(text[: len(KEY_OPENER)]) or closer.startswith(text) else NotACall
 
 
 def _typed(text: str, types: set[str]) -> object:

@@ -76,10 +76,10 @@ class _Writer:
                 return "@given"
 
     def _after_opener(self, use: ToolUse) -> str:
-        """A call of the XML form is held to JSON between its tags, since only JSON can be held to a schema."""
+        """A call of either XML form is held to JSON between its tags, since only JSON can be held to a schema."""
         call = self._rule(" | ".join(self._call(tool, use) for tool in use.tools.values()))
         match use.form.kind:
-            case "json" | "xml":
+            case "json" | "xml" | "pairs":
                 return self._rule(f"{_GAP} {call} {_GAP} {self._text(use.form.closer)}")
             case "array":
                 return self._rule(f'{_GAP} "[" {call} ' + (f'(", " {call})* ' if use.parallel else "") + '"]"')

@@ -10,7 +10,12 @@ from recipec.schema.errors import RequestError
 
 MAX_TOOLS = 512
 ARGUMENTS_MARKER, CALL_ID_MARKER, FUNCTION_OPENER = "[ARGS]", "[CALL_ID]", "<function="
+KEY_OPENER = "<arg_key>"
 
+_INNER_MARKERS = {
+    "named": (ARGUMENTS_MARKER, CALL_ID_MARKER),
+    "pairs": (KEY_OPENER, "</arg_key>", "<arg_value>", "</arg_value>"),
+}
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 
 
@@ -20,18 +25,19 @@ class CallForm:
 
     json:  {"name": ..., "arguments": {...}}, then the closer
     xml:   <function=NAME><parameter=KEY>VALUE</parameter></function>, then the closer
+    pairs: NAME<arg_key>KEY</arg_key><arg_value>VALUE</arg_value>, then the closer
     bare:  {"name": ..., "parameters": {...}}, which needs no opener at the start of an answer
     array: [{"name": ..., "arguments": {...}}, ...]
     named: NAME[ARGS]{...}
     """
 
-    kind: Literal["json", "xml", "bare", "array", "named"]
+    kind: Literal["json", "xml", "pairs", "bare", "array", "named"]
     opener: str
     closer: str = ""
 
     @property
     def markers(self) -> tuple[str, ...]:
-        return (self.opener, self.closer, *((ARGUMENTS_MARKER, CALL_ID_MARKER) if self.kind == "named" else ()))
+        return (self.opener, self.closer, *_INNER_MARKERS.get(self.kind, ()))
 
     def new_call_id(self) -> str:
         # Mistral's templates refuse a past call unless its id has nine letters or digits.
@@ -48,8 +54,8 @@ def call_form_of(template: str) -> CallForm | None:
     tag = found[1] if (found := re.search(r"<((?:\w+:)?tool_call)>", template)) else None
     if FUNCTION_OPENER in template and "<parameter=" in template:
         return CallForm("xml", f"<{tag or 'tool_call'}>", f"</{tag or 'tool_call'}>")
-    if tag and "<arg_key>" not in template and "<invoke" not in template:
-        return CallForm("json", f"<{tag}>", f"</{tag}>")
+    if tag and "<invoke" not in template:
+        return CallForm("pairs" if KEY_OPENER in template else "json", f"<{tag}>", f"</{tag}>")
     if "<|python_tag|>" in template or re.search(r'"parameters\\?": ', template):
         return CallForm("bare", "<|python_tag|>")
     return None

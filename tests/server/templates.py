@@ -10,6 +10,8 @@ CALLS = {
     "json": '<tool_call>\n{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}\n</tool_call>',
     "xml": "<tool_call>\n<function={{ f.name }}>\n{% for key, value in f.arguments | items %}"
     "<parameter={{ key }}>\n{{ value }}\n</parameter>\n{% endfor %}</function>\n</tool_call>",
+    "pairs": "<tool_call>{{ f.name }}{% for key, value in f.arguments | items %}"
+    "<arg_key>{{ key }}</arg_key><arg_value>{{ value }}</arg_value>{% endfor %}</tool_call>",
     "bare": '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
     "array": '[TOOL_CALLS] [{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}]',
     "named": "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",

@@ -11,7 +11,7 @@ from recipec.server.tools import call_form_of, tool_use
 from tests.server.templates import ADD, SAY, TEMPLATES, THINKING, tool
 
 OPTIONAL, OPEN = (Reasoning("<think>", "</think>", is_open) for is_open in (False, True))
-QUOTE = 'é "}" </tool_call> </function> [TOOL_CALLS]'
+QUOTE = 'é "}" </tool_call> </function> </arg_value> [TOOL_CALLS]'
 TWO_CALLS = [("add", {"a": 1, "b": 2}), ("say", {"text": QUOTE})]
 SUM, SPEECH = (json.dumps(arguments) for _, arguments in TWO_CALLS)
 WRITTEN = {
@@ -19,6 +19,8 @@ WRITTEN = {
     f'<tool_call>{{"arguments": {SPEECH}, "name": "say"}}</tool_call>\n',
     "xml": "<tool_call>\n<function=add>\n<parameter=a>\n1\n</parameter>\n<parameter=b>2</parameter>\n</function>\n"
     f"</tool_call>\n<function=say><parameter=text>\n{QUOTE}\n</parameter></function>",
+    "pairs": "<tool_call>add\n<arg_key>a</arg_key>\n<arg_value>1</arg_value>\n<arg_key>b</arg_key><arg_value>2"
+    f"</arg_value></tool_call><tool_call>say<arg_key>text</arg_key><arg_value>{QUOTE}</arg_value></tool_call>",
     "bare": f'<|python_tag|>{{"name": "add", "parameters": {SUM}}}; {{"name": "say", "parameters": {SPEECH}}}',
     "array": f'[TOOL_CALLS] [{{"name": "add", "arguments": {SUM}}}, {{"name": "say", "arguments": {SPEECH}}}]',
     "named": f"[TOOL_CALLS]add[ARGS]{SUM}[TOOL_CALLS]say[CALL_ID]abcdefghi[ARGS]{SPEECH}",
@@ -88,6 +90,8 @@ def test_reasoning(text, reasoning, expected):
         ("json", '<tool_call>{"name": "add", "arguments": {"a": 1e999}}</tool_call>'),
         ("json", "<tool_call>[1]</tool_call>"),
         ("xml", "<tool_call>\n<function=add>\n<parameter=a>\n1"),
+        ("pairs", "Write <tool_call> first. \n"),
+        ("pairs", "<tool_call>add<arg_key>a</arg_key><arg_value>1"),
         ("bare", '{"name": "Ada", "parameters": {}}'),
         ("bare", ' {"answer": 4} '),
         ("named", "[TOOL_CALLS]add[ARGS]none"),
@@ -100,6 +104,11 @@ def test_what_is_not_a_call_stays_in_the_content(kind, text):
 def test_a_broken_call_does_not_take_the_next_with_it():
     broken = '<tool_call>{"name": add}</tool_call>'
     assert parsed(f'{broken}<tool_call>{{"name": "say"}}', use=use_of("json")) == ("", broken, [("say", {})])
+
+
+def test_a_call_in_pairs_may_have_no_arguments_or_no_closer():
+    text = "<tool_call>now</tool_call><tool_call>say<arg_key>text</arg_key><arg_value>007</arg_value>"
+    assert parsed(text, use=use_of("pairs")) == ("", "", [("now", {}), ("say", {"text": "007"})])
 
 
 def test_content_and_calls_are_passed_on_before_the_end():
