@@ -150,7 +150,7 @@ def sparse_tile(target: str, dtype: DType, head_size: int, striped: bool) -> Spa
     if dtype == "float32":
         return SparseTile(16, 16 if head_size > _WIDE_HEAD else 32, warps=4, stages=1)
     if head_size > _WIDE_HEAD:
-        return SparseTile(16, 64, warps=4, stages=1) if striped else SparseTile(32, 32, warps=8, stages=3)
+        return SparseTile(16, 32, warps=4, stages=4) if striped else SparseTile(32, 32, warps=8, stages=4)
     return SparseTile(16, 64, warps=4, stages=1) if striped else SparseTile(16, 32, warps=4, stages=4)
 
 

@@ -5,7 +5,7 @@ from recipec.codegen.site import Site, blocks, lowers
 from recipec.ops import streams
 
 _TILE_ROWS = 16
-_TILE_COLUMNS = 128  # of each stream
+_TILE_COLUMNS = 64  # of each stream
 _COLUMNS_PER_WARP = 1024
 
 

@@ -115,13 +115,12 @@ def sparse_attention(site: Site) -> None:
     assert striped or not reuses, "only the rows of a round can reuse a selection"
     tile = tiles.sparse_tile(site.target, site.buffers["cache"].dtype, size, striped)
     # In a round, tile j of what a row sees belongs to stripe j mod stripes, which as a rule gives a block one tile.
-    # Many heads make blocks enough by themselves, and each stripe costs a partial result for every head.
+    # Many heads make blocks enough by themselves, and get fewer stripes: each costs a partial result for every head.
     sharing, latent = constants["heads"] // constants["kv_heads"], site["cache"][0] == 1
     tile_rows = min(tile.heads, max(16, power_of_two(sharing)))
     head_tiles, stripes, dense_below = blocks(sharing, tile_rows), 1, 0
     if striped:
-        per_block = tile.entries * blocks(head_tiles, 2)
-        stripes = min(attention.MAX_STRIPES, blocks((budget + 1) * group + MAX_WIDTH, per_block))
+        stripes = min(attention.MAX_STRIPES, blocks((budget + 1) * group + MAX_WIDTH, tile.entries * head_tiles))
         attention.reserve_stripes(site, stripes)
     elif not latent:  # a prompt's first rows drop nothing, and the dense kernel reads each page once for many of them
         dense_below = (budget + 1) * group - 1 + constants["shift"]
