@@ -4,10 +4,8 @@ Names and logical shapes are those of transformers' modules at the real geometry
 comes from other projects' loaders, since its own headers could not be read.
 """
 
-import math
 import re
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,9 +17,8 @@ from recipec.compiler.formats.bands import choose_bands
 from recipec.compiler.models import open_model
 from recipec.compiler.models.published import flattened
 from recipec.compiler.spec import ModelSpec
-from recipec.schema.buffers import ITEM_BYTES
 from recipec.schema.errors import CheckpointError
-from recipec.schema.shards import StoredTensor
+from tests.compiler.listings import gibibytes, stored, tensors_read
 from tests.conftest import RECIPES
 from tests.qwen import mtp_module, text_config
 
@@ -31,11 +28,6 @@ LAYERS = "model.language_model.layers"
 
 MXFP8 = re.compile(rf"{LAYERS}.*(linear_attn.*_proj\w*|self_attn.*_proj|shared_expert\.\w+)\.weight")
 FLOAT32 = re.compile(r"model.*(hc_norm|ple\.norm_\w+)\.weight")
-BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "F32": 4, "U32": 4, "I64": 8}
-
-
-def stored(dtype, *shape):
-    return StoredTensor(Path("unread"), dtype, shape, 0, math.prod(shape) * BYTES[dtype])
 
 
 def table_shards(name, rows, columns):
@@ -109,18 +101,6 @@ def model():
 def four_layers(fp4_release):
     later = tuple(f"{LAYERS}.{index}." for index in range(4, TEXT["num_hidden_layers"]))
     return {name: tensor for name, tensor in fp4_release.items() if not name.startswith(later)}
-
-
-def tensors_read(bands, listing, prefix=""):
-    """By identity, since a listing's tensors have no place that tells them apart."""
-    own = [band for name, parts in bands.items() if name.startswith(prefix) for band in parts]
-    read = {id(tensor) for band in own for piece in band.pieces for tensor in piece.source.tensors}
-    return {name: tensor for name, tensor in listing.items() if id(tensor) in read}
-
-
-def gibibytes(bands):
-    arrays = [array for parts in bands.values() for band in parts for array in band.arrays("bfloat16").values()]
-    return sum(math.prod(array.shape) * ITEM_BYTES[array.dtype] for array in arrays) / 2**30
 
 
 def test_every_tensor_of_the_4_bit_release_is_accounted_for(model, fp4_release):

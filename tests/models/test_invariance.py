@@ -168,14 +168,19 @@ def dense(family, hidden, intermediate, vocabulary, head):
     return {"config": {"model_type": family, "num_hidden_layers": 3} | sizes | heads}
 
 
-QWEN38 = yaml.safe_load((RECIPES / "qwen3.8-flash-random.yaml").read_text())["model"]
+def four_layers(recipe, **config):
+    model = yaml.safe_load((RECIPES / f"{recipe}-random.yaml").read_text())["model"]
+    return model | {"config": model["config"] | {"num_hidden_layers": 4} | config}
+
+
 REAL_WIDTHS = {
     "llama-8b": dense("llama", 4096, 14336, 128256, 128),
     "llama-8b-fp8": dense("llama", 4096, 14336, 128256, 128) | {"quantize": "fp8"},
     "llama-1b": dense("llama", 2048, 8192, 128256, 64),
     "llama-1b-nvfp4": dense("llama", 2048, 8192, 128256, 64) | {"quantize": "nvfp4"},
     "qwen3-8b": dense("qwen3", 4096, 12288, 151936, 128),
-    "qwen3.8": QWEN38 | {"config": QWEN38["config"] | {"num_hidden_layers": 4, "ngram_vocab_size_base": 1000}},
+    "qwen3.8": four_layers("qwen3.8-flash", ngram_vocab_size_base=1000),
+    "glm": four_layers("glm-5.3-flash"),
 }
 
 

@@ -1,5 +1,7 @@
 """A quantized checkpoint gives the logits of its dequantized twin."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from safetensors.torch import load_file, save_file
@@ -8,6 +10,7 @@ from recipec.runtime.messages import Sampling
 from tests.checkpoints import TINY_CONFIG, tiny_checkpoint
 from tests.compiler.front_end import tensors_of
 from tests.engines import DEVICES, build, emitted_logits, started
+from tests.glm import GlmOracle, tiny_glm
 from tests.models.reference import reference_model, relative_l2, teacher_forced
 from tests.models.scripted import assert_drafts_match, watch_drafts
 from tests.quantized import quantized_pair
@@ -50,6 +53,12 @@ FP4_RELEASE = {
     r"\.experts\.": "csf",
     r"_attn\..*proj|shared_expert\.": "mxfp8",
 }
+GLM_FP4_RELEASE = {
+    r"layers\.3\..*\.experts\.": "nvfp4",
+    r"\.experts\.": "csf_32x2_v1",
+    r"layers\.3\.(self_attn.*(proj|wk|wq_b)|mlp\.shared)|[qkv]_proj|layers\.0\.mlp|lm_head": "mxfp8",
+    r"shared_experts|q_[ab]_proj|kv_a_proj|o_proj": "fp8_block_modelopt",
+}
 FP8_RELEASE = {r"\.experts\.": "fp8_block_bf16", "shard_": "fp8_tensor"}
 
 
@@ -59,13 +68,17 @@ FP8_RELEASE = {r"\.experts\.": "fp8_block_bf16", "shard_": "fp8_tensor"}
     [
         ("qwen4_exp", False, FP4_RELEASE),
         ("qwen4_exp", False, FP8_RELEASE),
+        ("glm5_next", False, GLM_FP4_RELEASE),
         ("qwen3_next", True, {r"\.experts\.": "nvfp4", "proj": "fp8_block"}),
     ],
 )
 def test_a_hybrid_release_gives_the_twins_logits_and_drafts(tmp_path, device, family, fused, formats):
-    packed, twin = quantized_pair(tiny_qwen(tmp_path / "model", family, fused=fused), tmp_path, formats)
+    save, load = (
+        (tiny_glm, GlmOracle) if family == "glm5_next" else (partial(tiny_qwen, family=family, fused=fused), Oracle)
+    )
+    packed, twin = quantized_pair(save(tmp_path / "model"), tmp_path, formats)
     model = {"checkpoint": packed, "dtype": "float32", "lookup_tables": "host"}
-    bundle, oracle = build(tmp_path, device, model=model, **SMALL), Oracle(twin)
+    bundle, oracle = build(tmp_path, device, model=model, **SMALL), load(twin)
     packed_arenas = {buffer.arena for buffer in bundle.manifest.buffers if buffer.dtype == "uint8"}
     assert packed_arenas == ({"weights", "host"} if family == "qwen4_exp" else {"weights"})
     with started(bundle) as engine:

@@ -1,8 +1,9 @@
-"""Qwen3.8-Flash at its real geometry on a GPU, against the floor that a device copy sets in the same run.
+"""A hybrid model with its MTP drafter on a GPU, against the floor that a device copy sets in the same run.
 
-    python -m benchmarks.qwen38
+    python -m benchmarks.hybrid qwen3.8-flash-random
+    python -m benchmarks.hybrid glm-5.3-flash-random
 
-It needs a card with 120 GB. All weights are random, so it shows what a round costs and not what it accepts.
+The first needs a card with 120 GB. All weights are random, so it shows what a round costs and not what it accepts.
 """
 
 import argparse
@@ -88,8 +89,8 @@ def report_checkpoints(bundle: Bundle, compact: dict[Entry, float]) -> None:
             print(f"  {entry.name}: {full * 1e3:.2f} ms; the compact commit takes {compact[entry] / full:.3f}")
 
 
-def main(folder: Path, profile: bool) -> None:
-    recipe = read_recipe("qwen3.8-flash-random")
+def main(name: str, folder: Path, profile: bool) -> None:
+    recipe = read_recipe(name)
     reference = recipe | {"recurrent_commit": "checkpoints", "widths": [1, *(count + 1 for count in REPORTED_DRAFTS)]}
     bundle, checkpoints = (Bundle.open(compiled(folder, *each)) for each in (("compact", recipe), ("full", reference)))
     rate = copy_rate()
@@ -107,6 +108,8 @@ def main(folder: Path, profile: bool) -> None:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("recipe", help="the name of a shipped recipe")
     parser.add_argument("--no-profile", action="store_true", help="leave out the time by op")
+    arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary), profile=not parser.parse_args().no_profile)
+        main(arguments.recipe, Path(temporary), profile=not arguments.no_profile)
