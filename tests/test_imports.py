@@ -50,7 +50,8 @@ def test_imports_point_one_way(folder):
 
 
 def test_serving_needs_neither_torch_nor_the_compiler():
-    assert not HEAVY & loaded_by("recipec.cli", "recipec.api", "recipec.server.serve", "recipec.runtime.process_main")
+    children = "recipec.runtime.process_main", "recipec.runtime.ranks.follower_main", "recipec.runtime.devices.nccl"
+    assert not HEAVY & loaded_by("recipec.cli", "recipec.api", "recipec.server.serve", *children)
 
 
 def test_llguidance_waits_for_the_first_grammar():

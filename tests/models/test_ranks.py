@@ -113,6 +113,7 @@ def assert_matches_one_rank(bundles, device, ranks):
     for bundle in (bundles(device, 1), bundles(device, ranks)):
         with started(bundle, one_process=True) as engine:
             answers, logits = emitted_logits(engine, bundle, [(prompt(5), FEW), (prompt(100), FEW)])
+            assert any(name.startswith("mixed") for name in engine.status().costs)
         assert any(answer.offered for answer in answers)
         results.append(([[(event.tokens, event.drafts) for event in answer.events] for answer in answers], logits))
     (expected, expected_logits), (found, logits) = results
@@ -124,6 +125,16 @@ def assert_matches_one_rank(bundles, device, ranks):
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_ranks_side_by_side_on_one_device_match_one_rank(model, device, ranks):
     assert_matches_one_rank(model[0], device, ranks)
+
+
+@pytest.mark.gpu
+def test_a_rows_logits_keep_their_bits_beside_a_chunk_that_is_summed_in_shares(model):
+    bundle = model[0]("cuda", 4)
+    with started(bundle, one_process=True, prefix_cache=False) as engine:
+        _, [alone] = emitted_logits(engine, bundle, [(prompt(5), FEW)])
+        _, [beside, _] = emitted_logits(engine, bundle, [(prompt(5), FEW), (prompt(100), FEW)])
+        assert any(name.startswith("mixed") for name in engine.status().costs)
+    np.testing.assert_array_equal(beside, alone)
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import os
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
@@ -10,6 +11,7 @@ import numpy as np
 import pytest
 
 from recipec.runtime.bundle import Bundle
+from recipec.runtime.devices.base import Member
 from recipec.runtime.devices.cpu import CpuDevice
 from recipec.runtime.memory import plan_memory
 from recipec.runtime.validate import validate_bundle
@@ -114,6 +116,22 @@ def test_host_weights_are_read_straight_into_pinned_memory(bundle, cuda):
         assert device.frame(buffer, 0).tolist() == WEIGHTS[buffer.name].tolist()
     assert [call.args[2] for call in driver.cuMemcpyHtoD.call_args_list] == [TABLE.nbytes]
     driver.cuMemHostAlloc.assert_any_call(1024, driver.CU_MEMHOSTALLOC_DEVICEMAP)
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_rank_0_alone_fills_the_host_arena_that_all_ranks_map(bundle, cuda, rank):
+    device, driver = cuda
+    ok = driver.CUresult.CUDA_SUCCESS
+    pinning = {"cuMemHostRegister": lambda *_: (ok,), "cuMemHostGetDevicePointer": lambda *_: (ok, 1 << 40)}
+    with (
+        os.fdopen(os.memfd_create("host"), "r+b") as shared,
+        mock.patch.multiple(driver, **pinning),
+        mock.patch("recipec.runtime.devices.nccl.NcclPeers"),
+    ):
+        shared.truncate(1024)
+        device.join(Member(rank, 2, shared.fileno()), b"")
+        load_weights(device, bundle)
+        assert shared.read(5) == (bytes(5) if rank else WEIGHTS["codes"].tobytes())
 
 
 def test_too_little_host_memory_is_named(cuda):

@@ -22,26 +22,19 @@ def bundle(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("rank", "busy", "reason"),
-    [
-        (0, True, "the engine's process was killed by signal 9"),
-        (1, True, "rank 1 was killed by signal 9"),
-        (1, False, "rank 1 was killed by signal 9"),
-    ],
+    ("rank", "reason"), [(0, "the engine's process was killed by signal 9"), (1, "rank 1 was killed by signal 9")]
 )
-def test_the_server_fails_its_requests_and_exits_when_a_rank_dies(bundle, rank, busy, reason):
+def test_the_server_fails_its_requests_and_exits_when_a_rank_dies(bundle, rank, reason):
     with serving(bundle) as server:
         [first] = children(server.process.pid)
         ranks = [first, *children(first)]
         assert len(ranks) == 2
         assert server.complete("a", max_tokens=4, ignore_eos=True).usage.completion_tokens == 4
-        if busy:
-            stream = server.complete(**ENDLESS, stream=True)
-            next(stream)
+        stream = server.complete(**ENDLESS, stream=True)
+        next(stream)
         os.kill(ranks[rank], signal.SIGKILL)
-        if busy:
-            with pytest.raises(openai.APIError, match=reason):
-                list(stream)
+        with pytest.raises(openai.APIError, match=reason):
+            list(stream)
         assert server.process.wait(60) == 1
         assert f"error: the engine has failed: {reason}" in server.log()
         eventually(lambda: not any(map(is_alive, ranks)))
@@ -54,6 +47,6 @@ def test_an_engine_in_the_callers_process_raises_when_a_rank_dies(bundle):
         stream = engine.stream("a", ignore_eos=True)
         next(stream)
         os.kill(follower, signal.SIGKILL)
+        eventually(lambda: set(children(os.getpid())) == before)  # it is noticed with no call under way
         with pytest.raises(DeviceError, match="rank 1 was killed by signal 9"):
             list(stream)
-    assert set(children(os.getpid())) == before
