@@ -39,7 +39,7 @@ class EmulatedDevice(InterpreterDevice):
 
     def _launch(self, launch, buffers):
         text = self._original(launch.kernel)
-        parameters = text.partition("def ")[2].partition("(")[2].partition(")")[0].split(", ")
+        parameters = text.partition(f"def {launch.kernel.partition('-')[0]}(")[2].partition(")")[0].split(", ")
         extents = {
             parameter: self._extent(buffers[argument])
             for parameter, argument in zip(parameters, launch.arguments, strict=True)

@@ -14,6 +14,7 @@ from recipec.runtime.validate import validate_bundle
 from recipec.schema.errors import DeviceError
 from tests.checkpoints import TINY_CONFIG, tiny_checkpoint
 from tests.engines import DEVICES, Forbidding, build, emitted_logits, generate, started
+from tests.glm import GlmOracle, tiny_glm
 from tests.models.reference import reference_model, teacher_forced
 from tests.quantized import quantized_pair
 from tests.qwen import Oracle, tiny_qwen
@@ -24,6 +25,7 @@ SHAPES = {"widths": [1, 3], "capacities": {"concurrency": 2, "context": 192, "pr
 FEW = Sampling(max_tokens=8, seed=1, ignore_eos=True, temperature=0.7, logit_bias={10: 20, 11: 20})  # drafts are right
 HEADS = {"linear_num_value_heads": 8}  # that four ranks can share
 TWO_LAYERS = HEADS | {"num_hidden_layers": 2, "layer_types": ["linear_attention", "full_attention"]}
+GLM_LAYERS = {"layer_types": TWO_LAYERS["layer_types"], "mlp_layer_types": ["dense", "sparse"]}
 
 
 def qwen_oracle(checkpoint):
@@ -39,6 +41,7 @@ def llama(folder):
 MODELS = {
     "llama": (llama, reference_model),
     "qwen3.8": (partial(tiny_qwen, family="qwen4_exp", **TWO_LAYERS, ple_layer_ids=[1]), qwen_oracle),
+    "glm": (partial(tiny_glm, num_hidden_layers=2, **GLM_LAYERS), lambda checkpoint: GlmOracle(checkpoint).target),
 }
 
 
