@@ -25,12 +25,10 @@ pytest.importorskip("triton", reason="Triton installs on Linux only")
 SMALL_CATALOG = {"widths": [1, 2], "capacities": {"concurrency": 1, "prefill": [64]}}
 
 
-@pytest.fixture(scope="module", params=["sm_86", "sm_90", "sm_120"])
-def full_size(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp(request.param) / "bundle"
-    return Bundle.open(
-        compile_recipe(RECIPES / "llama-8b-random.yaml", folder, targets=[request.param], progress=False).path
-    )
+@pytest.fixture(scope="module")
+def full_size(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("8b") / "bundle"
+    return Bundle.open(compile_recipe(RECIPES / "llama-8b-random.yaml", folder, targets=["sm_90"], progress=False).path)
 
 
 def test_the_8b_shape_compiles_and_is_sound(full_size):
@@ -41,8 +39,7 @@ def test_the_8b_shape_compiles_and_is_sound(full_size):
         next(entry for entry in full_size.manifest.catalog if entry.name == "decode-b1")
     ).launches[target]
     assert len(launches) <= 7 * 32 + 14
-    assert sum(launch.dependent for launch in launches) >= (len(launches) - 3 if target != "sm_86" else 0)
-    assert target != "sm_86" or not any(launch.dependent for launch in launches)
+    assert sum(launch.dependent for launch in launches) >= len(launches) - 3
 
 
 def test_scratch_is_within_a_tenth_of_what_is_ever_alive(full_size):
@@ -66,6 +63,9 @@ def test_a_draft_model_compiles_for_a_card_with_little_shared_memory(tmp_path):
     )
     compiled = compile_recipe(recipe, tmp_path / "bundle", targets=["sm_86"], mtp_only=True, progress=False)
     assert validate_bundle(compiled.path) == []
+    bundle = Bundle.open(compiled.path)
+    programs = map(bundle.program, bundle.manifest.catalog)
+    assert not any(launch.dependent for program in programs for launch in program.launches["sm_86"])
 
 
 def test_two_checkouts_with_cold_caches_give_the_same_bytes(tmp_path):

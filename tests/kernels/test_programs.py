@@ -8,6 +8,7 @@ from functools import partial
 
 import pytest
 
+from recipec.codegen import build
 from recipec.compiler.driver import compile_recipe
 from recipec.ops import OPS
 from recipec.runtime import loader
@@ -44,6 +45,7 @@ ABSENT = {
 }
 # See the test file of each op's module and, for those that are fused away, test_layers.py.
 ELSEWHERE = ops_of("chain", "ranks") | {"sum_experts", "fill_bytes", "swiglu"}
+NO_CUBIN = {"cubin": b"", "threads": 32, "shared_bytes": 0, "hidden_parameters": 0, "cuda_major": 12}
 
 
 class CheckingDevice(CpuDevice):
@@ -98,8 +100,10 @@ def model_and_drafter(folder, drafter):
 @pytest.mark.parametrize("drafter", ABSENT)
 def test_every_op_of_a_served_batch_agrees_with_its_kernels(backend, drafter, tmp_path, monkeypatch):
     where, dtype = backend
-    if (where, drafter) == ("interpreter", "glm") and not os.environ.get("RECIPEC_TEST_FULL"):
-        pytest.skip("takes a minute, and its ops have tests of their own")
+    if where == "interpreter" and not os.environ.get("RECIPEC_TEST_FULL"):
+        if drafter == "glm":
+            pytest.skip("takes a minute, and its ops have tests of their own")
+        monkeypatch.setattr(build, "compile_all", lambda jobs, _: [NO_CUBIN] * len(jobs))  # it reads only the sources
     model, draft = model_and_drafter(tmp_path, drafter)
     recipe = write_recipe(
         tmp_path / "tiny.yaml",

@@ -1,4 +1,4 @@
-"""Qwen3.8-Flash at its real geometry, compiled for a GPU. One prefill bucket and one wide round keep that short."""
+"""Qwen3.8-Flash and GLM at their real widths, compiled for GPUs with one prefill bucket and one wide round."""
 
 import pytest
 import yaml
@@ -15,15 +15,15 @@ pytest.importorskip("triton", reason="Triton installs on Linux only")
 MIB = 2**20
 
 
-def compiled(folder, target, **changes):
-    recipe = yaml.safe_load((RECIPES / "qwen3.8-flash-random.yaml").read_text())
+def compiled(folder, name, target, **changes):
+    recipe = yaml.safe_load((RECIPES / f"{name}-random.yaml").read_text())
     recipe |= {"widths": [1, 6], "capacities": {"concurrency": 1, "prefill": [256]}} | changes
     path = write_recipe(folder / "recipe.yaml", **recipe)
     return Bundle.open(compile_recipe(path, folder / "bundle", targets=[target], mtp_only=True, progress=False).path)
 
 
-def test_it_compiles_within_shared_memory_and_overlaps_its_launches(tmp_path):
-    bundle = compiled(tmp_path, "sm_90")
+def test_qwen38_compiles_and_overlaps_its_launches(tmp_path):
+    bundle = compiled(tmp_path, "qwen3.8-flash", "sm_90")
     assert validate_bundle(bundle.folder) == []
     assert bundle.manifest.arenas["weights"] / 2**30 == pytest.approx(98.2, abs=0.05)
     launches = bundle.program(Entry("speculative", 1, 6, speculation=True)).launches["sm_90"]
@@ -31,9 +31,18 @@ def test_it_compiles_within_shared_memory_and_overlaps_its_launches(tmp_path):
     assert sum(not launch.dependent for launch in launches) <= 7
 
 
+def test_two_ranks_of_glm_compile_for_a_card_with_little_shared_memory(tmp_path):
+    capacities = {"concurrency": 1, "prefill": [64]}
+    bundle = compiled(tmp_path, "glm-5.3-flash", "sm_120", capacities=capacities, parallel={"tensor": 2})
+    assert validate_bundle(bundle.folder) == []
+    ops = bundle.program(Entry("speculative", 1, 1, speculation=True)).ops
+    absorbing = {op.name for op in ops if any(".mtp." in name for name in op.buffers.values())}
+    assert absorbing == {"sum_ranks", "rms_norm", "join_rows", "linear", "store_latents", "pool_keys", "keep_boundary"}
+
+
 @pytest.mark.parametrize(("commit", "copies"), [("compact", 0), ("checkpoints", 8)])
 def test_a_request_has_one_copy_of_its_matrices_at_any_width(tmp_path, commit, copies):
-    bundle = compiled(tmp_path, "cpu", widths=[1, 8], recurrent_commit=commit)
+    bundle = compiled(tmp_path, "qwen3.8-flash", "cpu", widths=[1, 8], recurrent_commit=commit)
     [matrices] = (buffer for buffer in bundle.manifest.buffers if buffer.name == "target.delta_matrices")
     assert (matrices.arena, matrices.size) == ("carried", 108 * MIB)
     widest = bundle.program(Entry("speculative", 1, 8, speculation=True))
