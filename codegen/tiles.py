@@ -142,7 +142,9 @@ def attention_tile(target: str, dtype: DType, head_size: int, striped: bool, wid
     stages = 3 if 5 * page_bytes <= SHARED_KIB[target] * 1024 else 2
     if not striped and width <= PAGE_TOKENS and stages == 3:
         stages = 7  # a short chunk has few blocks, each of which walks the whole context and waits on memory
-    return AttentionTile(16 if striped else 64, warps=4, stages=stages)
+    # The queries of 64 rows take half as much as a page, and must fit beside one with room to spare.
+    prompt_rows = 64 if 2 * page_bytes <= SHARED_KIB[target] * 1024 else 32
+    return AttentionTile(16 if striped else prompt_rows, warps=4, stages=stages)
 
 
 def sparse_tile(target: str, dtype: DType, head_size: int, striped: bool) -> SparseTile:

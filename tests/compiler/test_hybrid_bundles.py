@@ -3,11 +3,14 @@
 import pytest
 import yaml
 
+from recipec.codegen.build import build_kernels
 from recipec.compiler.driver import compile_recipe
+from recipec.compiler.programs import finish, trace
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.validate import validate_bundle
 from recipec.schema.manifest import Entry
 from tests.checkpoints import write_recipe
+from tests.compiler.front_end import resolved
 from tests.conftest import RECIPES
 
 pytest.importorskip("triton", reason="Triton installs on Linux only")
@@ -38,6 +41,17 @@ def test_two_ranks_of_glm_compile_for_a_card_with_little_shared_memory(tmp_path)
     ops = bundle.program(Entry("speculative", 1, 1, speculation=True)).ops
     absorbing = {op.name for op in ops if any(".mtp." in name for name in op.buffers.values())}
     assert absorbing == {"sum_ranks", "rms_norm", "join_rows", "linear", "store_latents", "pool_keys", "keep_boundary"}
+
+
+def test_a_prompt_with_heads_of_256_fits_a_card_with_little_shared_memory(tmp_path):
+    model = {"weights": "random", "config": {"model_type": "qwen3_5", "num_hidden_layers": 4}}
+    recipe = write_recipe(tmp_path / "recipe.yaml", model=model, drafter="none", capacities={"concurrency": 1})
+    sources = {"sm_89": {}}
+    finish("prefill", trace(resolved(recipe, ("sm_89",)).spec)[1][Entry("prefill", 1, 512, False)], sources)
+    attending = {name: source for name, source in sources["sm_89"].items() if source.symbol == "attention"}
+    cuda, _ = build_kernels({"sm_89": attending}, lambda done, total: None)
+    [kernel] = cuda["sm_89"].kernels.values()
+    assert kernel.shared_bytes <= 99 * 1024
 
 
 @pytest.mark.parametrize(("commit", "copies"), [("compact", 0), ("checkpoints", 8)])
