@@ -43,6 +43,9 @@ def delta_steps(site: Site) -> None:
         ring_constants(site),
         warps=_STEP_WARPS,
         registers=_STEP_REGISTERS,
+        # With one slice a thread may hold a single product. If that were contracted into a sum across threads, each
+        # would round a correction in its own way, and only one of those is recorded.
+        contract=key_size > _KEY_SLICE,
         early=["lanes", "ring", "conv", "a_log", "dt_bias", "norm"],
         scalars=integers(site, "layer", "first_lane")
         | {
@@ -129,7 +132,7 @@ def commit_deltas(site: Site) -> None:
         [heads * blocks(value_size, _COMMIT_VALUES), layers, site["spans"][0]],
         _geometry(site, int(site.op.attributes["key_heads"])),
         warps=_COMMIT_WARPS,
-        early=["spans", "lanes", "orders"],
+        early=["spans", "lanes"],
         scalars={"capacity": capacity},
         block=_COMMIT_VALUES,
         columns=columns,
