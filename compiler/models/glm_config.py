@@ -83,7 +83,8 @@ class _Published(BaseModel):
     hc_eps: Positive = 1e-6
 
 
-KEYS = (*_Published.model_fields, *_LINEAR_KEYS.values(), *_UNIMPLEMENTED, *_UNIMPLEMENTED_MTP)
+_DERIVED = ("qk_head_dim",)  # never read, but published, so it is no misspelling of v_head_dim
+KEYS = (*_Published.model_fields, *_LINEAR_KEYS.values(), *_DERIVED, *_UNIMPLEMENTED, *_UNIMPLEMENTED_MTP)
 
 
 def read_config(spec: ModelSpec) -> DecoderConfig:

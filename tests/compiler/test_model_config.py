@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from recipec.compiler.models import open_model
 from recipec.compiler.spec import ModelSpec
 from recipec.schema.errors import CheckpointError
-from tests.checkpoints import FAMILIES, TINY_CONFIG
+from tests.checkpoints import FAMILIES, TINY_CONFIG, write_recipe
 from tests.compiler.front_end import resolved
 from tests.qwen import TEXT_CONFIGS
 
@@ -142,3 +142,9 @@ def test_what_is_not_implemented_is_refused(config, message):
 def test_random_llama_recipes_have_the_real_sizes(name, parameters):
     weights = resolved(Path(__file__).parents[2] / f"recipes/llama-{name}-random.yaml").models[0].model.weights
     assert sum(math.prod(weight.shape) for weight in weights.values() if weight.parts) == parameters
+
+
+@pytest.mark.parametrize("family", ["glm5_next_text", "qwen3_5_text", "qwen3_next"])
+def test_a_whole_config_in_a_recipe_has_no_key_that_passes_for_a_slip(tmp_path, family):
+    model = {"weights": "random", "config": AutoConfig.for_model(family).to_dict()}
+    assert resolved(write_recipe(tmp_path / "recipe.yaml", model=model)).serving.recurrent
