@@ -17,6 +17,7 @@ from recipec.schema.buffers import INDEXED_ARENAS
 from tests.kernels.interpreter import InterpreterDevice
 
 _EARLY = {}  # by kernel: the parameters that its lowering says it reads before the handover
+_HOST_WRITTEN = {"report_logprobs": {"request"}}  # it reads early a field that no kernel writes
 _HANDOVER = "gdc_wait(); gdc_launch_dependents()"
 _IMPORT = "from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait"
 
@@ -69,6 +70,7 @@ def _call_with_original(builder, method, original, *arguments):
 class _Guard:
     def __init__(self, kernel, extents, hands_over):
         self._kernel, self._extents, self._hands_over, self._waiting = kernel, extents, hands_over, False
+        self._early = _EARLY[kernel] | _HOST_WRITTEN.get(kernel.partition("-")[0], set())
 
     def set_grid_idx(self, original, *index):
         self.end_block()
@@ -83,7 +85,7 @@ class _Guard:
 
     def create_masked_load(self, original, pointers, mask, other, *options):
         owners = self._owners(pointers, mask)
-        early = owners is None or not self._waiting or owners & _EARLY[self._kernel]
+        early = owners is None or not self._waiting or owners & self._early
         assert early, f"{self._kernel} reads {owners} before the handover, and its lowering does not say so"
         loaded = original(pointers, mask, other, *options)
         if other is None:  # undefined on a GPU
