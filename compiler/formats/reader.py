@@ -26,7 +26,8 @@ _TORCH_DTYPES = {
     "U16": torch.uint16,
     "U32": torch.uint32,
 }
-_LARGEST_SCALE = {"nvfp4": 0x7E, "mxfp8": 0xFE}  # the bytes above are NaN, or negative
+# The largest scale byte, and what those above it are. Kernels could not unpack with a larger MXFP8 scale.
+_SCALE_LIMITS = {"nvfp4": (0x7E, "negative"), "mxfp8": (127 + 15, "above 2 ** 15")}
 
 
 class Packed(NamedTuple):
@@ -61,8 +62,9 @@ class Reader:
             numbers, matrix_rows = torch.arange(rows.start, rows.stop), source.rows // source.matrices
             return self._block_scales[numbers // matrix_rows, numbers % matrix_rows // BLOCK]
         scales = self._decoded[rows.start : rows.stop] if source.encoding else self._rows_of(source.scales[0], rows)
-        if scales.numpy().max() > _LARGEST_SCALE[source.layout]:
-            raise self._damage("a scale is negative or not a number")
+        largest, fault = _SCALE_LIMITS[source.layout]
+        if scales.numpy().max() > largest:
+            raise self._damage(f"a scale is {fault} or not a number")
         return scales
 
     @cached_property

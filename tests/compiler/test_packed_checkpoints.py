@@ -181,6 +181,7 @@ def test_csf_without_exceptions_is_read(tmp_path):
         ("csf_32x2_v1", "_scale.csf32_exceptions", 0, 64, "outside its block"),
         ("csf_32x2_v1", "_scale.csf32_exceptions", 0, 63, "out of order"),
         ("mxfp8", "_scale", 0, 255, "not a number"),
+        ("mxfp8", "_scale", 0, 143, "above 2"),
         ("fp8_block", "_scale_inv", 0, np.inf, "infinite"),
         ("nvfp4_compressed_tensors", "_global_scale", 0, 0, "infinite"),
     ],
