@@ -88,7 +88,7 @@ class _Guard:
         early = owners is None or not self._waiting or owners & self._early
         assert early, f"{self._kernel} reads {owners} before the handover, and its lowering does not say so"
         loaded = original(pointers, mask, other, *options)
-        if other is None:  # undefined on a GPU
+        if other is None and loaded.data.size > 1:  # undefined on a GPU; the interpreter drops a scalar 0
             loaded.data.view(f"i{loaded.data.itemsize}")[~np.broadcast_to(mask.data, loaded.data.shape)] = -1
         return loaded
 
