@@ -8,7 +8,15 @@ from recipec.schema.errors import RecipeError
 from recipec.schema.manifest import Entry
 from recipec.schema.records import MAX_WIDTH
 
-DEFAULT_MAX_WIDTH = {"none": 1, "copy": MAX_WIDTH, "draft_model": 6, "mtp": 6}
+DEFAULT_MAX_WIDTH = {
+    "none": 1,
+    "copy": MAX_WIDTH,
+    "draft_model": 6,
+    "mtp": 6,
+    "eagle3": 6,
+    "dflash": MAX_WIDTH,
+    "dspark": MAX_WIDTH,
+}
 _MIXED_CHUNK = 448  # rows; with the rounds beside it, four whole tiles of 128
 _SCORED_CHUNK = 256  # rows, each of which has float32 logits in scratch
 

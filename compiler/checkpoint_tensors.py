@@ -9,6 +9,7 @@ from recipec.compiler.formats.bands import Bands, Quantize, choose_bands
 from recipec.compiler.formats.declared import MODELOPT_FILE, refuse_unimplemented
 from recipec.compiler.formats.sources import match_tensors
 from recipec.compiler.models import Model
+from recipec.compiler.pickled_tensors import converted
 from recipec.compiler.progress import Reporter
 from recipec.compiler.wording import listed
 from recipec.schema.errors import CheckpointError
@@ -16,6 +17,7 @@ from recipec.schema.shards import StoredTensor, read_header
 
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
+_PICKLE_FILE = "pytorch_model.bin"  # read for a stand-alone drafter, which is small and often has nothing else
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,10 @@ def read_tensors(
     checkpoint: Checkpoint, model: Model, reporter: Reporter, quantize: Quantize | None = None
 ) -> CheckpointTensors:
     """Reads the files that transformers would, so whatever else lies beside them is never opened."""
+    if model.standalone and _is_pickled(checkpoint):
+        path, digest = _unpickled(checkpoint, reporter)
+        header = _header(path, str(path))
+        return CheckpointTensors(plan_weights(model, header, checkpoint.files.label, quantize), {path: digest})
     homes = _homes(checkpoint)
     paths = {file: checkpoint.path(file) for file in sorted(set(homes.values())) or [_SINGLE_FILE]}
     stored: dict[str, StoredTensor] = {}
@@ -40,13 +46,26 @@ def read_tensors(
 
 def plan_weights(model: Model, stored: dict[str, StoredTensor], label: str, quantize: Quantize | None = None) -> Bands:
     """Each weight's layout and sources, from the headers alone."""
-    pieces = match_tensors(model.weights, model.select_tensors(stored), label)
-    return choose_bands(model.weights, pieces, quantize, label, model.ranks)
+    weights, tensors = model.matching(stored)
+    return choose_bands(weights, match_tensors(weights, tensors, label), quantize, label, model.ranks)
 
 
-def tensor_names(checkpoint: Checkpoint) -> list[str]:
-    """From the index if there is one, so that no shard is fetched."""
+def tensor_names(checkpoint: Checkpoint, pickled: bool = False) -> list[str]:
+    """From the index if there is one, so that no shard is fetched. `pickled`: it may have only a pickle."""
+    if pickled and _is_pickled(checkpoint):
+        path, _ = _unpickled(checkpoint, Reporter(False))
+        return list(_header(path, str(path)))
     return list(_homes(checkpoint) or _header(checkpoint.path(_SINGLE_FILE), checkpoint.label(_SINGLE_FILE)))
+
+
+def _is_pickled(checkpoint: Checkpoint) -> bool:
+    return checkpoint.files.names & {_SINGLE_FILE, _INDEX_FILE, _PICKLE_FILE} == {_PICKLE_FILE}
+
+
+def _unpickled(checkpoint: Checkpoint, reporter: Reporter) -> tuple[Path, str]:
+    """The converted file, and the digest of the original."""
+    ((path, digest),) = checkpoint.hash_large_files({_PICKLE_FILE: checkpoint.path(_PICKLE_FILE)}, reporter).items()
+    return converted(path, digest, checkpoint.label(_PICKLE_FILE)), digest
 
 
 def _header(path: Path, label: str) -> dict[str, StoredTensor]:

@@ -67,7 +67,12 @@ def compile_recipe(
     # These import torch, which takes longer than everything above.
     from recipec.compiler.programs import build_programs
     from recipec.compiler.shard_writer import plan_shards, write_shards
+    from recipec.compiler.standalone_tensors import settle_bands
 
+    if "drafter" in stored and resolved.models[1].model.standalone:
+        theirs = stored["target"].bands if "target" in stored else {}
+        settled = settle_bands(stored["drafter"].bands, theirs, resolved.models[0].model.config)
+        stored["drafter"] = replace(stored["drafter"], bands=settled)
     spec = replace(resolved.spec, bands={role: tensors.bands for role, tensors in stored.items()})
     with reporter.bar("Building kernels", transient=targets == (CPU,)) as bar:
         built = build_programs(spec, bar.show)

@@ -57,6 +57,7 @@ class Graph:
     ops: list[Op] = field(default_factory=list)
     buffers: dict[str, Buffer] = field(default_factory=dict)
     seams: set[str] = field(default_factory=set)  # buffers that no fusion may reach across
+    taps: dict[str, Buffer] = field(default_factory=dict)  # activations that a model shows to a drafter
     # By the name of carried state that a round leaves as it found it. Each gets the spans once their accepted counts
     # are in the requests, and emits what advances that state and writes it to Order.SPARE at a page boundary.
     commits: dict[str, Callable[[Buffer], None]] = field(default_factory=dict)

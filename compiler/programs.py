@@ -10,12 +10,17 @@ from recipec.compiler import fusion, random_weights, round
 from recipec.compiler.arena import plan_scratch
 from recipec.compiler.drafters.base import Drafter
 from recipec.compiler.drafters.copy import CopyDrafter
+from recipec.compiler.drafters.dense_backbone import DenseBackbone
 from recipec.compiler.drafters.draft_model import ModelDrafter
+from recipec.compiler.drafters.dspark import BlockDrafter
+from recipec.compiler.drafters.eagle3 import Eagle3Drafter
 from recipec.compiler.drafters.mtp import MtpDrafter
+from recipec.compiler.drafters.standalone import Attachment
 from recipec.compiler.formats.bands import Band, Bands, choose_bands
 from recipec.compiler.formats.shares import rank_bands
 from recipec.compiler.graph import Graph, Matrix, Storage
 from recipec.compiler.models import open_model
+from recipec.compiler.models.standalone_config import Eagle3Shape
 from recipec.compiler.network import Network
 from recipec.compiler.spec import ModelSpec, Spec
 from recipec.compiler.weight_table import Weight
@@ -86,7 +91,15 @@ def trace(spec: Spec) -> tuple[Storage, dict[Entry, Graph]]:
 def _drafter(spec: Spec, networks: Mapping[str, Network]) -> Drafter:
     if spec.mtp:
         return MtpDrafter(networks["target"], spec.mtp)
-    return ModelDrafter(networks["drafter"]) if spec.drafter_kind == "draft_model" else CopyDrafter()
+    if "drafter" not in networks:
+        return CopyDrafter()
+    model = networks["drafter"].model
+    if not (own := model.standalone):
+        return ModelDrafter(networks["drafter"])
+    attachment = Attachment(networks["target"].model, own)
+    if isinstance(own.shape, Eagle3Shape):
+        return Eagle3Drafter(model.config, own.shape, attachment)
+    return BlockDrafter(DenseBackbone(model.config, attachment), own.shape)
 
 
 def finish(name: str, graph: Graph, sources: Sources) -> Program:

@@ -21,7 +21,7 @@ MAX_CONTEXT = 2**24
 MAX_PREFILL = 16_384
 MAX_SPECULATIVE_TOKENS = MAX_CONCURRENCY * MAX_WIDTH
 
-DrafterKind = Literal["none", "copy", "draft_model", "mtp"]
+DrafterKind = Literal["none", "copy", "draft_model", "mtp", "eagle3", "dflash", "dspark"]
 Placement = Literal["gpu", "host"]
 Precision = Literal["auto", "float32", "bfloat16"]
 RecurrentCommit = Literal["compact", "checkpoints"]
@@ -64,12 +64,16 @@ class TargetModel(ModelSource):
 
 
 class Drafter(ModelSource):
-    kind: Annotated[DrafterKind, choice(*get_args(DrafterKind), later=("dspark", "eagle3", "dflash"))] = "copy"
+    kind: Annotated[DrafterKind, choice(*get_args(DrafterKind))] = "copy"
     fixed_width: _Width | None = None
     # Of the mtp kind.
     steps: Annotated[int, count(1, MAX_WIDTH - 1)] | None = None
     copies: bool | None = None
     reuse_selection: bool | None = None
+
+    @property
+    def has_model(self) -> bool:
+        return self.kind not in ("none", "copy", "mtp")
 
     @model_validator(mode="before")
     @classmethod
@@ -180,7 +184,7 @@ def _checked(fields: dict[str, Any], origin: Origin, folder: Path) -> RecipeFile
     if recipe.parallel.tensor not in RANK_COUNTS:
         raise origin.error(("parallel", "tensor"), f"is {recipe.parallel.tensor}; use {listed(RANK_COUNTS)}")
     _check_source(recipe.model, "model", origin)
-    if recipe.drafter.kind == "draft_model":
+    if recipe.drafter.has_model:
         _check_source(recipe.drafter, "drafter", origin)
     elif unused := [
         key for key, field in ModelSource.model_fields.items() if getattr(recipe.drafter, key) != field.default

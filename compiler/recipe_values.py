@@ -26,14 +26,12 @@ def count(low: int, high: int, step: int = 1) -> BeforeValidator:
     return BeforeValidator(parse)
 
 
-def choice(*choices: str, aliases: dict[str, str] | None = None, later: tuple[str, ...] = ()) -> BeforeValidator:
-    """One of a few words, in any case. Those in `later` are known, but not implemented."""
+def choice(*choices: str, aliases: dict[str, str] | None = None) -> BeforeValidator:
+    """One of a few words, in any case."""
 
     def parse(value: Any) -> str:
         word = re.sub(r"[- ]", "_", str(value).lower()) if value is not None else ""
         word = (aliases or {}).get(word, word)
-        if word in later:
-            raise ValueError(f"that is not implemented; {suggestion('', choices)}")
         if word not in choices:
             raise ValueError(suggestion(word, choices))
         return word

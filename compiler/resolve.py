@@ -9,11 +9,13 @@ from recipec.compiler.checkpoint import CONFIG_FILE, Checkpoint, open_checkpoint
 from recipec.compiler.checkpoint_text import GENERATION_FILE, Text, eos_token_ids, read_text, sampling_defaults
 from recipec.compiler.models import CONFIG_KEYS, Model, open_model
 from recipec.compiler.models.published import flattened
+from recipec.compiler.models.standalone_config import lifted
 from recipec.compiler.own_drafter import settle_drafter
 from recipec.compiler.progress import Reporter
 from recipec.compiler.recipe import ModelSource, Recipe, RecipeFile
 from recipec.compiler.recipe_yaml import Origin
 from recipec.compiler.spec import ModelSpec, MtpSpec, Spec
+from recipec.compiler.standalone_drafter import settle_kind, settle_widths
 from recipec.compiler.wording import closest, listed, shown
 from recipec.schema.buffers import DType
 from recipec.schema.errors import CheckpointError, RecipeError
@@ -61,15 +63,18 @@ def resolve(
     recipe, origin = recipe_file.recipe, recipe_file.origin
     target_spec, checkpoint = _locate(recipe.model, "model", "target", recipe_file, reporter)
     recipe = recipe.model_copy(update={"drafter": settle_drafter(recipe.drafter, target_spec, checkpoint, origin)})
+    drafter = None
+    if recipe.drafter.has_model:
+        kind, drafter = _open_drafter(recipe_file, target_spec, reporter)
+        recipe = recipe.model_copy(update={"drafter": recipe.drafter.model_copy(update={"kind": kind})})
+        recipe = settle_widths(recipe, drafter.model, draft_tokens, origin)
     recipe = settle_shapes(recipe, origin, draft_tokens=draft_tokens, token_capacity=token_capacity, adaptive=adaptive)
     mtp, full_checkpoints = _mtp(recipe), recipe.recurrent_commit == "checkpoints"
     target = _open(replace(target_spec, mtp=bool(mtp), full_checkpoints=full_checkpoints), checkpoint, reporter)
     vocabulary = target.model.config.vocabulary
     if target.text:
         vocabulary = min(vocabulary, max(target.text.token_ids.values()) + 1)
-    drafter = None
-    if recipe.drafter.kind == "draft_model":
-        drafter = _open(*_locate(recipe.drafter, "drafter", "drafter", recipe_file, reporter), reporter)
+    if drafter:
         if drafter.model.config.recurrent:
             complaint = "is a recurrent model, which cannot take back a rejected draft; use the target's own kind mtp"
             raise origin.error(("drafter",), f"{complaint}, or a draft model with attention alone")
@@ -116,6 +121,17 @@ def resolve(
     return Resolved(settled, spec, serving, models)
 
 
+def _open_drafter(recipe_file: RecipeFile, target: ModelSpec, reporter: Reporter) -> tuple[str, OpenedModel]:
+    """Its kind, and the model."""
+    source = recipe_file.recipe.drafter
+    spec, checkpoint = _locate(source, "drafter", "drafter", recipe_file, reporter)
+    kind = settle_kind(source.kind, spec, checkpoint, recipe_file.origin)
+    if kind == "draft_model":
+        return kind, _open(spec, checkpoint, reporter)
+    spec = replace(spec, drafts_for=target)
+    return kind, OpenedModel(spec, open_model(spec), checkpoint, text=None)
+
+
 def _mtp(recipe: Recipe) -> MtpSpec | None:
     drafter = recipe.drafter
     spec = MtpSpec(drafter.steps or MAX_WIDTH - 1, bool(drafter.copies), bool(drafter.reuse_selection))
@@ -127,6 +143,8 @@ def _locate(
 ) -> tuple[ModelSpec, Checkpoint | None]:
     checkpoint = open_checkpoint(source, section, recipe_file, reporter)
     published, overrides = flattened(checkpoint.config if checkpoint else {}), flattened(source.config)
+    if role == "drafter":
+        published, overrides = lifted(published), lifted(overrides)
     for key in overrides:
         # A config may hold any key, so only a near miss of one that matters is taken for a slip.
         if key not in (*published, *_KNOWN_CONFIG_KEYS) and (meant := closest(key, _KNOWN_CONFIG_KEYS, cutoff=0.85)):

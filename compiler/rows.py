@@ -50,6 +50,14 @@ def pack_rows(
     layout = spans.layout if select == "inputs" else spans.single_rows
     if select == "unabsorbed":  # in a round: the pending token, and before it an accepted draft that was never an input
         layout = tuple(lanes if lanes.prompt else Lanes(lanes.batch, 2) for lanes in spans.layout)
+    return _pack(graph, spans, layout, select=select, step=step)
+
+
+def pack_block(graph: Graph, spans: Spans, size: int, mask_token: int) -> Rows:
+    return _pack(graph, spans, (Lanes(spans.table.shape[0], size),), select="block", step=0, mask_token=mask_token)
+
+
+def _pack(graph: Graph, spans: Spans, layout: tuple[Lanes, ...], **attributes: str | int) -> Rows:
     rows = Rows(
         table=graph.scratch("rows", (sum(lanes.batch * lanes.width for lanes in layout), records.Row.SIZE), "int32"),
         lanes=graph.scratch("lanes", (spans.table.shape[0], records.Lane.SIZE), "int32"),
@@ -63,8 +71,7 @@ def pack_rows(
         rows=rows.table,
         lanes=rows.lanes,
         count=rows.count,
-        select=select,
-        step=step,
+        **attributes,
     )
     return rows
 

@@ -19,6 +19,7 @@ class ModelSpec:
     mtp: bool = False  # its MTP layer is compiled too
     full_checkpoints: bool = False  # the reference for the compact recurrent commit
     ranks: int = 1  # between which its weights are split
+    drafts_for: "ModelSpec | None" = None  # the target of a stand-alone drafter
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,8 @@ With a `shift`, a row is stored at its POSITION but stands at POSITION - shift. 
 are then never read, and a row that stands below 0 attends to nothing and gives zeros.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
@@ -24,6 +26,31 @@ def rotated(heads: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
     low, high = heads[..., : angles.shape[1]].chunk(2, dim=-1)
     return torch.cat([low * cos - high * sin, high * cos + low * sin, heads[..., angles.shape[1] :]], dim=-1)
+
+
+def turned_heads(
+    qkv: Tensor,
+    angles: Tensor,
+    queries: Tensor,
+    key_shape: Sequence[int],
+    q_norm: Tensor | None,
+    k_norm: Tensor | None,
+    eps: float,
+) -> tuple[Tensor, Tensor]:
+    """Rows as wide as those of `queries`, and keys and values as [row, 2, *key_shape]."""
+    kv_heads, size = key_shape
+    heads = queries.shape[1] // size
+    split = torch.unflatten(qkv[:, : (heads + 2 * kv_heads) * size].float(), 1, (-1, size))
+    turning, values = split[:, :-kv_heads], split[:, -kv_heads:]
+    if q_norm is not None and k_norm is not None:
+        turning = normalized(turning, torch.cat([q_norm.expand(heads, size), k_norm.expand(kv_heads, size)]), eps)
+    turned = rotated(turning, angles[: len(qkv)])
+    return turned[:, :heads].flatten(1), torch.stack([turned[:, heads:], values], dim=1)
+
+
+def paged_entries(cache: Tensor, pages: Tensor, end: int) -> Tensor:
+    """Those of one request, below the position `end`."""
+    return torch.cat([cache[page] for page in pages[: pages_for(end)].tolist()], dim=2)[:, :, :end]
 
 
 def attended(queries: Tensor, entries: Tensor, visible: Tensor, scale: float | None = None) -> Tensor:
@@ -66,16 +93,10 @@ def rope_store(
     """A row starts with query, key and value heads. Norms and rotates the first two, and caches the last two."""
     live = int(count)
     _, _, kv_heads, _, size = cache.shape
-    heads = queries.shape[1] // size
-    split = torch.unflatten(qkv[:live, : (heads + 2 * kv_heads) * size].float(), 1, (-1, size))
-    turning, values = split[:, :-kv_heads], split[:, -kv_heads:]
-    if q_norm is not None and k_norm is not None:
-        turning = normalized(turning, torch.cat([q_norm.expand(heads, size), k_norm.expand(kv_heads, size)]), eps)
-    turned = rotated(turning, angles[:live])
-    queries[:live] = turned[:, :heads].flatten(1)
+    queries[:live], entries = turned_heads(qkv[:live], angles, queries, (kv_heads, size), q_norm, k_norm, eps)
     position = rows[:live, Row.POSITION]
     page = page_table[rows[:live, Row.SLOT], position // PAGE_TOKENS]
-    cache[page, :, :, position % PAGE_TOKENS] = torch.stack([turned[:, heads:], values], dim=1).to(cache.dtype)
+    cache[page, :, :, position % PAGE_TOKENS] = entries.to(cache.dtype)
 
 
 @op
@@ -103,7 +124,6 @@ def attention(
     """
     for slot, own, position in live_lanes(lanes, first_lane, batch):
         end = position + own.stop - own.start
-        pages = page_table[slot, : pages_for(end)].tolist()
-        entries = torch.cat([cache[page] for page in pages], dim=2)[:, :, shift:end]
+        entries = paged_entries(cache, page_table[slot], end)[:, :, shift:]
         visible = torch.arange(shift, end) <= torch.arange(position, end)[:, None]
         store_gated(out, own, attended(queries[own], entries, visible), gates, first_gate)

@@ -7,13 +7,16 @@ from recipec.schema.records import Lane, Row, Span
 
 
 @op
-def pack_rows(spans: In, text: In, rows: Out, lanes: Out, count: Out, *, select: str, step: int = 0) -> None:
+def pack_rows(
+    spans: In, text: In, rows: Out, lanes: Out, count: Out, *, select: str, step: int = 0, mask_token: int = 0
+) -> None:
     """Lays out some positions of each lane's text as rows. `select` is one of:
 
     inputs      the whole span
     last        the span's last position, if a token is sampled after it
     unabsorbed  from the end of the drafter's state through the last input that is not a draft
     draft       the position from which draft number `step` is drawn, if the span has room for it and it is no copy
+    block       if there is a draft to draw, the pending token and then `mask_token`, to fill a lane's share of `rows`
     """
     packed = 0
     for lane, span in enumerate(spans.tolist()):
@@ -24,6 +27,7 @@ def pack_rows(spans: In, text: In, rows: Out, lanes: Out, count: Out, *, select:
             "last": (start + inputs - 1, span[Span.SAMPLES]),
             "unabsorbed": (span[Span.DRAFTED], start + span[Span.KNOWN] - span[Span.DRAFTED]),
             "draft": (start + step, int(step < learned)),
+            "block": (start, len(rows) // len(spans) * (learned > 0)),
         }[select]
         length = length if slot >= 0 else 0
         lanes[lane] = torch.tensor([slot, packed, length, first])  # in the order of Lane
@@ -31,7 +35,10 @@ def pack_rows(spans: In, text: In, rows: Out, lanes: Out, count: Out, *, select:
             continue
         depth = torch.arange(length) + step
         table = rows[packed : packed + length]
-        table[:, Row.TOKEN] = text[slot, first : first + length]
+        if select == "block":
+            table[:, Row.TOKEN] = torch.where(depth == 0, text[slot, first], mask_token)
+        else:
+            table[:, Row.TOKEN] = text[slot, first : first + length]
         table[:, Row.SLOT] = slot
         table[:, Row.POSITION] = torch.arange(first, first + length)
         table[:, Row.LANE] = lane

@@ -16,6 +16,7 @@ from recipec.codegen.lower import (
     rings,
     sampling,
     selection,
+    standalone,
     streams,
 )
 
@@ -35,5 +36,6 @@ __all__ = [
     "rings",
     "sampling",
     "selection",
+    "standalone",
     "streams",
 ]

@@ -1,6 +1,7 @@
 """Lowers attention. A round is split over stripes of the context and merged; a prompt is not split."""
 
 import math
+from collections.abc import Sequence
 from typing import TypedDict
 
 from recipec.codegen import tiles
@@ -61,20 +62,24 @@ def rope_angles(site: Site) -> None:
 @lowers(ops.rope_store)
 def rope_store(site: Site) -> None:
     _, kv_heads, _, size = site["cache"]
+    turn_heads(site, kv_heads, size, site.stride("cache"), early=["count", "rows", "page_table", "angles"])
+
+
+def turn_heads(site: Site, kv_heads: int, size: int, page_stride: int, early: Sequence[str]) -> None:
     capacity, stride = site["qkv"]
     heads, rotary = site["queries"][1] // size, site["angles"][1]
     block = _ROPE_HEADS if rotary == size else _PARTIAL_ROPE_HEADS
     site.launch(
         "rope_store",
         [capacity, blocks(heads + 2 * kv_heads, block)],
-        early=["count", "rows", "page_table", "angles"],
+        early=early,
         heads=heads,
         kv_heads=kv_heads,
         size=size,
         rotary=rotary,
         stride=stride,
         block=block,
-        page_stride=site.stride("cache"),
+        page_stride=page_stride,
         eps=site.op.attributes["eps"],
     )
 
@@ -86,15 +91,19 @@ def attention(site: Site) -> None:
     if site.op.attributes["prompt"]:
         attend_densely(site)
         return
-    stripes = min(MAX_STRIPES, power_of_two(blocks(_STRIPED_BLOCKS, site["cache"][1])))
+    stripes = stripe_count(site)
     reserve_stripes(site, stripes)
     attend_densely(site, stripes)
     merge_stripes(site, stripes)
 
 
+def stripe_count(site: Site) -> int:
+    return min(MAX_STRIPES, power_of_two(blocks(_STRIPED_BLOCKS, site["cache"][1])))
+
+
 def attend_densely(site: Site, stripes: int = 1, dense_below: int = 0) -> None:
     """Unless `dense_below` is 0, rows from that position on are left out."""
-    constants, striped = attention_constants(site), not site.op.attributes["prompt"]
+    constants, striped = attention_constants(site), not site.op.attributes.get("prompt")
     heads, kv_heads, size = constants["heads"], constants["kv_heads"], constants["size"]
     batch, width = integers(site, "batch", "width").values()
     tile = tiles.attention_tile(site.target, site.buffers["cache"].dtype, size, striped, width)
@@ -109,6 +118,8 @@ def attend_densely(site: Site, stripes: int = 1, dense_below: int = 0) -> None:
         stripes=stripes,
         striped=striped,
         dense_below=dense_below,
+        reach=site.op.attributes.get("reach"),
+        slides=site.op.attributes.get("slides"),
         tile_rows=tile.rows,
         **constants,
     )
@@ -123,12 +134,17 @@ def reserve_stripes(site: Site, stripes: int) -> None:
     site.reserve("shares", shape, "float32")
 
 
+def merging_warps(site: Site) -> int:
+    _, _, stripes, size = site["partials"]
+    return max(4, power_of_two(stripes) * power_of_two(size) // _MERGED_BY_A_WARP)
+
+
 def merge_stripes(site: Site, stripes: int) -> None:
-    capacity, heads, _, size = site["partials"]
+    capacity, heads, _, _ = site["partials"]
     site.launch(
         "merge_stripes",
         [heads, capacity],
-        warps=max(4, power_of_two(stripes) * power_of_two(size) // _MERGED_BY_A_WARP),
+        warps=merging_warps(site),
         early=["count", "rows"],
         scalars=integers(site, "batch"),
         stripes=stripes,

@@ -44,6 +44,8 @@ def pack_rows(site: Site) -> None:
         warps=1,
         scalars={"step": int(site.op.attributes["step"])},
         select=site.op.attributes["select"],
+        mask_token=site.op.attributes.get("mask_token"),
+        block_rows=site["rows"][0] // batch,
         lane_block=max(32, power_of_two(batch)),
         block=_PACK_BLOCK,
     )

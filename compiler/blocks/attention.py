@@ -1,5 +1,7 @@
 """Rotary or latent attention over a layer's paged cache. `ops.attention` says what a `shift` means."""
 
+from collections.abc import Mapping
+
 from recipec import ops
 from recipec.compiler.blocks.base import Blocks
 from recipec.compiler.blocks.rings import lane_groups
@@ -32,22 +34,41 @@ def attention(
     shift: int = 0,
     selection: Selection | None = None,
 ) -> Buffer:
-    """Causal attention over this scope's paged cache. Norms each head if the model has `q_norm` and `k_norm`."""
+    """Causal attention over this scope's paged cache."""
+    queries = store_heads(layer, projected, angles, shape, eps)
+    options: Options = {}
+    if shape.gated:
+        options = {"gates": projected, "first_gate": (shape.heads + 2 * shape.kv_heads) * shape.head_size}
+    return _attend(layer, queries, _cache(layer, shape), shift, selection, options)
+
+
+def store_heads(layer: Blocks, projected: Buffer, angles: Buffer, shape: AttentionShape, eps: float) -> Buffer:
+    """Caches keys and values, and returns the queries. Norms each head if the model has `q_norm` and `k_norm`."""
     if angles.shape[1] > shape.head_size:
         raise CheckpointError(
             f"the attention heads have {shape.head_size} dimensions, but RoPE turns {angles.shape[1]}"
         )
     graph, rows = layer.graph, layer.rows
     queries = layer.scratch("queries", shape.heads * shape.head_size)
-    cache = graph.paged_state(f"{layer.scope}.kv", (2, shape.kv_heads, PAGE_TOKENS, shape.head_size))
-    operands = {"queries": queries, "cache": cache} | _paging(layer)
+    operands = {"queries": queries, "cache": _cache(layer, shape)} | _paging(layer)
     norms = {name: layer.weight_if_any(name) for name in ("q_norm", "k_norm")}
     graph.emit(ops.attention.rope_store, qkv=projected, angles=angles, count=rows.count, eps=eps, **operands, **norms)
+    return queries
 
-    options: Options = {}
-    if shape.gated:
-        options = {"gates": projected, "first_gate": (shape.heads + 2 * shape.kv_heads) * shape.head_size}
-    return _attend(layer, queries, cache, shift, selection, options)
+
+def block_attention(
+    layer: Blocks, projected: Buffer, angles: Buffer, shape: AttentionShape, eps: float, mask: Mapping[str, int]
+) -> Buffer:
+    """Over this scope's cache and the rows' own block, which is not cached. See `ops.standalone.attend_block`."""
+    graph, rows, ((_, where),) = layer.graph, layer.rows, lane_groups(layer.rows)
+    heads = {
+        "queries": layer.scratch("queries", shape.heads * shape.head_size),
+        "entries": graph.scratch(f"{layer.scope}.entries", (rows.capacity, 2, shape.kv_heads, shape.head_size)),
+    }
+    norms = {name: layer.weight(name) for name in ("q_norm", "k_norm")}
+    graph.emit(ops.standalone.rope_block, qkv=projected, angles=angles, count=rows.count, eps=eps, **heads, **norms)
+    operands = heads | {"cache": _cache(layer, shape), "lanes": rows.lanes} | _paging(layer)
+    return layer.apply(ops.standalone.attend_block, "mixed", heads["queries"].shape[1], **operands, **where, **mask)
 
 
 def store_latents(layer: Blocks, projected: Buffer, shape: LatentShape, eps: float) -> Buffer:
@@ -71,6 +92,10 @@ def latent_attention(layer: Blocks, queries: Buffer, shape: LatentShape, selecti
     options: Options = {"scale": shape.key_size**-0.5}
     mixed = _attend(layer, turned, _latent_cache(layer, shape), selection.shift, selection, options)
     return layer.linear_by_head(mixed, "values", shape.heads)
+
+
+def _cache(layer: Blocks, shape: AttentionShape) -> Buffer:
+    return layer.graph.paged_state(f"{layer.scope}.kv", (2, shape.kv_heads, PAGE_TOKENS, shape.head_size))
 
 
 def _latent_cache(layer: Blocks, shape: LatentShape) -> Buffer:

@@ -21,6 +21,11 @@ class Blocks:
     def within(self, name: str) -> "Blocks":
         return replace(self, scope=f"{self.scope}.{name}")
 
+    def tap(self, name: str, x: Buffer) -> Buffer:
+        """Lets a drafter find `x` by name."""
+        self.graph.taps[f"{self.scope}.{name}"] = x
+        return x
+
     def embed(self, table: str) -> Buffer:
         weight = self.weight(table)
         return self.apply(ops.layers.embed, table, weight.shape[1], table=weight, rows=self.rows.table)

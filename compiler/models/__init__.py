@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
-from recipec.compiler.models import attention_config, glm_config, hybrid_config
+from recipec.compiler.models import attention_config, glm_config, hybrid_config, standalone_config
 from recipec.compiler.models.config import DecoderConfig
 from recipec.compiler.models.published import UNIMPLEMENTED, model_type, refuse_unimplemented
+from recipec.compiler.models.standalone_config import Standalone
+from recipec.compiler.models.standalone_tables import standalone_weights, stored_weights, used_tensors
 from recipec.compiler.models.weights import decoder_tensors, decoder_weights
 from recipec.compiler.spec import ModelSpec
 from recipec.compiler.splits import check_splits
@@ -18,6 +20,7 @@ CONFIG_KEYS = (
     *attention_config.KEYS,
     *hybrid_config.KEYS,
     *glm_config.KEYS,
+    *standalone_config.KEYS,
     *UNIMPLEMENTED,
 )
 
@@ -28,10 +31,15 @@ class Model:
     config: DecoderConfig  # as one rank's forward pass sees it
     weights: WeightTable  # whole
     ranks: int = 1
+    standalone: Standalone | None = None
 
-    def select_tensors(self, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-        """The tensors of a checkpoint that must match the weight table's parts, one for one."""
-        return decoder_tensors(self.config, stored)
+    def matching(self, stored: dict[str, StoredTensor]) -> tuple[WeightTable, dict[str, StoredTensor]]:
+        """The weight table for a checkpoint, and the tensors that must match its parts, one for one."""
+        if not self.standalone:
+            return self.weights, decoder_tensors(self.config, stored)
+        return self.weights | stored_weights(self.config, self.standalone, stored), used_tensors(
+            self.config, self.standalone, stored
+        )
 
 
 def read_config(spec: ModelSpec) -> DecoderConfig:
@@ -48,8 +56,12 @@ def read_config(spec: ModelSpec) -> DecoderConfig:
 
 
 def open_model(spec: ModelSpec) -> Model:
-    config = read_config(spec)
-    weights = decoder_weights(config)
+    if spec.drafts_for:
+        config, standalone = standalone_config.read_config(spec, read_config(spec.drafts_for))
+        weights = standalone_weights(config, standalone)
+    else:
+        config, standalone = read_config(spec), None
+        weights = decoder_weights(config)
     if spec.ranks > 1:
         check_splits(weights, spec.ranks, spec.origin)
-    return Model(spec.role, config.per_rank(spec.ranks), weights, spec.ranks)
+    return Model(spec.role, config.per_rank(spec.ranks), weights, spec.ranks, standalone)

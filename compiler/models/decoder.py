@@ -12,7 +12,8 @@ def body(net: Blocks, config: DecoderConfig) -> Buffer:
     mixers = TokenMixers(net, config, config.layers)
     x = embed(net, "embedding")
     for index, layer in enumerate(config.layers):
-        x = _layer(net.within(f"layers.{index}"), config, layer, mixers, x)
+        own = net.within(f"layers.{index}")
+        x = run_layer(own, config, layer, mixers, own.tap("input", x))
     return x
 
 
@@ -28,13 +29,17 @@ def mtp_body(net: Blocks, config: DecoderConfig, layer: Layer, mixers: TokenMixe
     mtp, eps = net.within("mtp"), config.norm_eps
     token = mtp.rms_norm(embed(net, "embedding"), "token_norm", eps)
     pair = join(mtp, token, mtp.rms_norm(fed, "feedback_norm", eps), blank=1 if config.mtp_blanks_first_token else None)
-    return feedback(mtp, config, _layer(mtp.within("layer"), config, layer, mixers, mtp.linear(pair, "feedback")))
+    return feedback(mtp, config, run_layer(mtp.within("layer"), config, layer, mixers, mtp.linear(pair, "feedback")))
 
 
 def mtp_head(net: Blocks, config: DecoderConfig, fed: Buffer) -> Buffer:
     return logits(net, config, fed)
 
 
-def _layer(net: Blocks, config: DecoderConfig, layer: Layer, mixers: TokenMixers, x: Buffer) -> Buffer:
+def run_layer(net: Blocks, config: DecoderConfig, layer: Layer, mixers: TokenMixers, x: Buffer) -> Buffer:
     x = net.add(x, mixers(net, layer, net.rms_norm(x, "attention_norm", config.norm_eps)))
+    return add_feed_forward(net, config, layer, x)
+
+
+def add_feed_forward(net: Blocks, config: DecoderConfig, layer: Layer, x: Buffer) -> Buffer:
     return net.add(x, feed_forward(net, config, layer, net.rms_norm(x, "mlp_norm", config.norm_eps)))

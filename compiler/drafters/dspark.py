@@ -1,0 +1,56 @@
+"""Drafts with DSpark, or with DFlash, which is DSpark without the Markov head.
+
+One pass of a backbone over a block, the pending token and then masks, gives logits for every draft at once. The drafts
+are then drawn in order, each under a bias from the token before it.
+"""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from recipec.compiler import sampler
+from recipec.compiler.blocks import Blocks
+from recipec.compiler.blocks.markov import MarkovHead
+from recipec.compiler.drafters.base import Verified, draft_from_history
+from recipec.compiler.drafters.standalone import widened
+from recipec.compiler.graph import Graph
+from recipec.compiler.models.standalone_config import BlockShape
+from recipec.compiler.rows import Spans, gather_rows, pack_block, pack_rows
+from recipec.compiler.sampler import Distributions
+from recipec.schema.buffers import Buffer
+
+
+class Backbone(Protocol):
+    def absorb(self, net: Blocks) -> None:
+        """Takes the rows that the target has just run into its context. Some of them may have been rejected."""
+
+    def run(self, net: Blocks) -> tuple[Buffer, Buffer]:
+        """The logits of whole blocks, and the vectors that they came from. A block leaves no trace in its state."""
+
+
+@dataclass(frozen=True)
+class BlockDrafter:
+    backbone: Backbone
+    shape: BlockShape
+
+    def draft(self, graph: Graph, spans: Spans, drafts: int) -> Distributions | None:
+        if not drafts:
+            return None
+        draft_from_history(graph, spans)  # the Markov head carries on from those drafts
+        q = Distributions.allocate(graph, "drafter", cells=drafts * spans.table.shape[0])
+        block = pack_block(graph, spans, self.shape.size, self.shape.mask_token)
+        outputs = self.backbone.run(Blocks(graph, block, "drafter"))
+        markov = MarkovHead(self.shape.markov_kind) if self.shape.markov_rank else None
+        for step in range(drafts):
+            net = Blocks(graph, pack_rows(graph, spans, "draft", step), "drafter")
+            logits, hidden = (gather_rows(graph, x, block, net.rows, back=-self.shape.first_row) for x in outputs)
+            if markov and self.shape.first_row and not step:  # a recurrent head also passes the row that drafts nothing
+                markov.step(net, gather_rows(graph, outputs[1], block, net.rows))
+            if markov:
+                logits = markov(net, logits, hidden)
+            sampler.filter_logits(graph, net.rows, widened(net, logits), into=q)
+            sampler.draw_drafts(graph, net.rows, q)
+        return q
+
+    def absorb(self, graph: Graph, spans: Spans, verified: Verified | None) -> None:
+        if verified:
+            self.backbone.absorb(Blocks(graph, verified.rows, "drafter"))

@@ -1,0 +1,50 @@
+"""What the stand-alone drafters share: the target's taps, and an embedding and a head that may be the target's."""
+
+from dataclasses import dataclass
+from functools import partial, reduce
+
+from recipec import ops
+from recipec.compiler.blocks import Blocks
+from recipec.compiler.blocks.ranks import embed, gathered_logits
+from recipec.compiler.blocks.streams import join
+from recipec.compiler.models import Model, layers
+from recipec.compiler.models.standalone_config import Standalone
+from recipec.compiler.models.standalone_tables import DRAFT_COLUMNS
+from recipec.schema.buffers import Buffer
+
+
+@dataclass(frozen=True)
+class Attachment:
+    """Each method takes blocks in the drafter's scope."""
+
+    target: Model
+    own: Standalone
+
+    def taps(self, net: Blocks) -> list[Buffer]:
+        """For the rows that the target has just run."""
+        return [net.graph.taps[f"{self.target.role}.layers.{layer}.input"] for layer in self.own.taps]
+
+    def embed(self, net: Blocks) -> Buffer:
+        return embed(net if net.weight_if_any("embedding") else self._targets(net), "embedding")
+
+    def logits(self, net: Blocks, x: Buffer) -> Buffer:
+        """Over the drafter's vocabulary."""
+        if net.weight_if_any("head"):
+            return gathered_logits(net, x, "head", self.own.vocabulary, None)
+        return layers.logits(self._targets(net), self.target.config, x)
+
+    def _targets(self, net: Blocks) -> Blocks:
+        return Blocks(net.graph, net.rows, self.target.role)
+
+
+def side_by_side(net: Blocks, parts: list[Buffer]) -> Buffer:
+    return reduce(partial(join, net), parts)
+
+
+def widened(net: Blocks, logits: Buffer) -> Buffer:
+    """Over the target's vocabulary."""
+    if (columns := net.weight_if_any(DRAFT_COLUMNS)) is None:
+        return logits
+    out = net.scratch("widened", columns.shape[0], "float32")
+    net.graph.emit(ops.standalone.widen_logits, x=logits, columns=columns, count=net.rows.count, out=out)
+    return out

@@ -1,0 +1,93 @@
+"""A stand-alone drafter's weight table, and which of its checkpoint's tensors that has to account for."""
+
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
+from recipec.compiler.models.config import DecoderConfig
+from recipec.compiler.models.standalone_config import BlockShape, Eagle3Shape, Standalone
+from recipec.compiler.models.tables import Tables, stacked, within
+from recipec.compiler.models.weights import decoder_tensors
+from recipec.compiler.weight_table import Part, Split, Weight, WeightTable
+from recipec.schema.shards import StoredTensor
+
+DRAFT_COLUMNS = "draft_columns"  # of a reduced vocabulary: each target token's row in the head, or -1
+
+# Training's copies of the target's ending, a mask that repeats d2t, and what only packed verification would read.
+_UNUSED = ("verifier_norm.", "verifier_lm_head.", "t2d", "confidence_head.")
+
+
+def standalone_weights(config: DecoderConfig, own: Standalone) -> WeightTable:
+    """With no `embedding` or `head` where the target's will do."""
+    tables, hidden, reduced = Tables(config, "projection"), config.hidden, own.vocabulary < config.vocabulary
+    table = tables.frequencies() | tables.linear("fc", {"fc": hidden}, len(own.taps) * own.target_hidden)
+    for index, layer in enumerate(config.layers):
+        table |= within(f"layers.{index}", tables.layer(f"layers.{index}", layer))
+    table |= tables.ending("")
+    if isinstance(own.shape, Eagle3Shape):
+        table |= _eagle3(tables, own, own.shape, table["layers.0.qkv"])
+    else:
+        table["feature_norm"] = tables.norm("hidden_norm", hidden)
+        table |= _markov(tables, own, own.shape) if own.shape.markov_rank else {}
+    if hidden != own.target_hidden:
+        table |= _token_tables(config, own)
+    if reduced:
+        table["head"] = _token_tables(config, own)["head"]
+        table[DRAFT_COLUMNS] = draft_columns(range(own.vocabulary), config.vocabulary)
+    return table
+
+
+def stored_weights(config: DecoderConfig, own: Standalone, names: Container[str]) -> WeightTable:
+    """What a checkpoint with these tensors adds to that table, or replaces in it."""
+    table = {name: weight for name, weight in _token_tables(config, own).items() if weight.parts[0].name in names}
+    if own.vocabulary < config.vocabulary:  # the offsets, which `standalone_tensors.settle_bands` inverts
+        table[DRAFT_COLUMNS] = Weight((own.vocabulary,), (Part("d2t", (own.vocabulary,)),), dtype="int64")
+    return table
+
+
+def draft_columns(tokens: Sequence[int], vocabulary: int) -> Weight:
+    columns = {token: column for column, token in enumerate(tokens)}
+    return Weight((vocabulary,), values=tuple(columns.get(token, -1) for token in range(vocabulary)), dtype="int32")
+
+
+def used_tensors(config: DecoderConfig, own: Standalone, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    unused = _UNUSED if own.vocabulary < config.vocabulary else (*_UNUSED, "d2t")
+    kept = {name: tensor for name, tensor in decoder_tensors(config, stored).items() if not name.startswith(unused)}
+    return {name.replace("midlayer.", "layers.0."): tensor for name, tensor in kept.items()}
+
+
+def _eagle3(tables: Tables, own: Standalone, shape: Eagle3Shape, qkv: Weight) -> WeightTable:
+    paired = (replace(part, shape=(part.shape[0], 2 * tables.hidden)) for part in qkv.parts)
+    table = {
+        "layers.0.qkv": stacked(*paired, packing=qkv.packing),
+        "layers.0.feature_norm": tables.norm("layers.0.hidden_norm", tables.hidden),
+    }
+    if shape.norm_before_fc:
+        table["taps_norm"] = tables.norm("input_norm", len(own.taps) * own.target_hidden)
+    if shape.fc_norm:
+        table |= {f"tap_norms.{i}": tables.norm(f"fc_norm.{i}", own.target_hidden) for i in range(len(own.taps))}
+    return table
+
+
+def _markov(tables: Tables, own: Standalone, shape: BlockShape) -> WeightTable:
+    """Whole on every rank, since a split would put a collective between any two drafts."""
+    rank, hidden = shape.markov_rank, tables.hidden
+    gates = {
+        "gated": Part("markov_head.gate_proj.weight", (rank, hidden + rank)),
+        "rnn": Part("markov_head.joint_proj.weight", (3 * rank, 2 * rank + hidden)),
+    }.get(shape.markov_kind)
+    return {
+        "markov_in": stacked(Part("markov_head.markov_w1.weight", (tables.config.vocabulary, rank))),
+        **(tables.product("markov_gates", [gates], bias=True) if gates else {}),
+        "markov_out": stacked(Part("markov_head.markov_w2.weight", (own.vocabulary, rank))),
+    }
+
+
+def _token_tables(config: DecoderConfig, own: Standalone) -> WeightTable:
+    return {
+        "embedding": stacked(_by_token("embed_tokens.weight", config.vocabulary, config.hidden)),
+        "head": stacked(_by_token("lm_head.weight", own.vocabulary, config.hidden), packing="as_stored"),
+    }
+
+
+def _by_token(name: str, tokens: int, hidden: int) -> Part:
+    return Part(name, (tokens, hidden), by_rows=(Split("vocab_size", tokens, rule="padded"),))

@@ -1,0 +1,39 @@
+"""Finds whether a drafter's checkpoint is EAGLE-3, DFlash or DSpark, and settles the recipe on that."""
+
+from recipec.compiler.checkpoint import Checkpoint
+from recipec.compiler.checkpoint_tensors import tensor_names
+from recipec.compiler.models import Model
+from recipec.compiler.models.standalone_config import BlockShape, recognise
+from recipec.compiler.recipe import Recipe
+from recipec.compiler.recipe_yaml import Origin
+from recipec.compiler.spec import ModelSpec
+from recipec.schema.records import MAX_WIDTH
+
+
+def settle_kind(asked: str, spec: ModelSpec, checkpoint: Checkpoint | None, origin: Origin) -> str:
+    """A recipe that gives a drafter's checkpoint and no kind asks for draft_model."""
+    if found := recognise(spec):
+        kind = found.kind
+    elif checkpoint and not spec.random_weights:
+        # The original EAGLE-3 may pass for a Llama of one layer.
+        names = tensor_names(checkpoint, pickled=True) if spec.config.get("num_hidden_layers") == 1 else []
+        kind = "eagle3" if any(name.startswith("midlayer.") for name in names) else "draft_model"
+    else:
+        kind = "eagle3" if asked == "eagle3" else "draft_model"
+    if asked not in (kind, "draft_model"):
+        raise origin.error(("drafter", "kind"), f"is {asked}, but {spec.origin} is that of kind {kind}; remove it")
+    return kind
+
+
+def settle_widths(recipe: Recipe, drafter: Model, draft_tokens: int | None, origin: Origin) -> Recipe:
+    """No round can have more drafts than a block."""
+    if not drafter.standalone or not isinstance(block := drafter.standalone.shape, BlockShape):
+        return recipe
+    widths = recipe.widths or [shape.width for shape in recipe.speculative_shapes or ()]
+    asked = max(widths, default=1) - 1 if draft_tokens is None else draft_tokens
+    if asked > block.drafts:
+        complaint = f"gives {block.drafts} drafts from its block of {block.size}, and {asked} are asked for"
+        raise origin.error(("drafter",), f"{complaint}; ask for fewer, or raise block_size in drafter.config")
+    if recipe.widths or recipe.speculative_shapes is not None:
+        return recipe
+    return recipe.model_copy(update={"widths": tuple(range(1, min(block.drafts + 1, MAX_WIDTH) + 1))})

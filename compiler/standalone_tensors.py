@@ -1,0 +1,37 @@
+"""What only the values of a stand-alone drafter's tensors can settle."""
+
+import torch
+
+from recipec.compiler.formats.bands import Band, Bands, choose_bands
+from recipec.compiler.formats.reader import Reader
+from recipec.compiler.models.config import DecoderConfig
+from recipec.compiler.models.standalone_tables import DRAFT_COLUMNS, draft_columns
+
+_COMPARED_ROWS = 1024
+
+
+def settle_bands(own: Bands, target: Bands, config: DecoderConfig) -> Bands:
+    """Drops copies of the `target`'s embedding and head, and inverts the map of a reduced vocabulary."""
+    theirs = {"embedding": target.get("embedding"), "head": target.get("embedding" if config.tied else "head")}
+    bands = {name: mine for name, mine in own.items() if not _equal(mine, theirs.get(name))}
+    if DRAFT_COLUMNS in bands:
+        (offsets,) = bands[DRAFT_COLUMNS]
+        bands |= choose_bands({DRAFT_COLUMNS: draft_columns(_tokens(offsets, config), config.vocabulary)}, None, None)
+    return bands
+
+
+def _equal(mine: tuple[Band, ...], theirs: tuple[Band, ...] | None) -> bool:
+    if not theirs or mine[0].shape != theirs[0].shape:
+        return False
+    one, other = (Reader(bands[0].pieces[0].source) for bands in (mine, theirs))
+    rows = range(mine[0].shape[0])
+    cuts = (rows[start : start + _COMPARED_ROWS] for start in rows[::_COMPARED_ROWS])
+    return all(torch.equal(one.values(cut).float(), other.values(cut).float()) for cut in cuts)
+
+
+def _tokens(offsets: Band, config: DecoderConfig) -> list[int]:
+    reader, count = Reader(offsets.pieces[0].source), offsets.shape[0]
+    tokens: list[int] = (reader.values(range(count)).flatten() + torch.arange(count)).tolist()
+    if len(set(tokens)) < count or min(tokens) < 0 or max(tokens) >= config.vocabulary:
+        raise reader.error(f"must hold offsets that lead to {count} different token ids below {config.vocabulary}")
+    return tokens

@@ -1,0 +1,108 @@
+"""What is made of a stand-alone drafter's checkpoint, and what is refused."""
+
+import math
+import re
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from recipec.compiler.driver import compile_recipe
+from recipec.schema.errors import CheckpointError, RecipeError
+from tests.checkpoints import write_recipe
+from tests.compiler.front_end import edit_json, resolved
+from tests.conftest import RECIPES
+from tests.drafters import layouts
+from tests.drafters.layouts import TARGET, copied, edit_tensors
+from tests.drafters.make_golden import GOLDEN, REDUCED
+
+
+def recipe_for(folder, checkpoint, drafter=(), **recipe):
+    fields = {"model": TARGET, "drafter": {"checkpoint": checkpoint, **dict(drafter)}} | recipe
+    return write_recipe(folder / "recipe.yaml", **fields)
+
+
+def compiled(folder, checkpoint):
+    recipe = recipe_for(folder, checkpoint, widths=[1], capacities={"concurrency": 1, "prefill": [64]})
+    return compile_recipe(recipe, folder / "bundle", targets=["cpu"], mtp_only=True, progress=False).manifest
+
+
+@pytest.mark.parametrize(
+    ("name", "drafter", "message"),
+    [
+        ("dspark", {"kind": "eagle3"}, "drafter.kind is eagle3, but"),
+        ("target", {"kind": "dflash"}, "is that of kind draft_model"),
+        ("dspark", {"config": {"hidden_size": 64}}, "whose hidden size is 64, and this target's is 32"),
+        ("dspark", {"config": {"vocab_size": 41}}, "whose vocabulary is 41, and this target's is 40"),
+        ("dflash-original", {"config": {"num_target_layers": 36}}, "whose layer count is 36"),
+        ("dspark", {"config": {"aux_hidden_state_layer_ids": [2, 7]}}, "layer 7, and the target has layers 0 to 6"),
+        ("dspark", {"config": {"aux_hidden_state_layer_ids": None}}, "aux_hidden_state_layer_ids is missing"),
+        ("dspark", {"config": {"mask_token_id": 40}}, "mask_token_id is 40"),
+        ("dspark", {"config": {"markov_head_type": "lstm"}}, 'markov_head_type is "lstm"'),
+        ("dspark", {"config": {"speculators_model_type": "xpress"}}, '"xpress" is not implemented'),
+        ("dflash-original", {"config": {"architectures": ["DFlash2DraftModel"]}}, '"dflash2" is not implemented'),
+        ("dflash-original", {"config": {"dflash_config": {"output_multiplier": 2}}}, "output_multiplier is 2"),
+        ("eagle3-options", {"config": {"norm_before_fc": True}}, "norm_before_fc and fc_norm are both set"),
+        ("eagle3-llama", {"config": {"model_type": "gemma"}}, 'model_type "gemma" is not implemented'),
+    ],
+)
+def test_a_drafter_that_does_not_fit_is_refused(tmp_path, name, drafter, message):
+    with pytest.raises((CheckpointError, RecipeError), match=re.escape(message)):
+        resolved(recipe_for(tmp_path, GOLDEN / name, drafter))
+
+
+def test_a_recurrent_target_is_refused(tmp_path):
+    model = {"weights": "random", "config": {"model_type": "qwen3_next"}}
+    with pytest.raises(CheckpointError, match="for a recurrent target is not implemented"):
+        resolved(recipe_for(tmp_path, GOLDEN / "dspark", model=model))
+
+
+def test_widths_stay_within_the_block(tmp_path):
+    assert resolved(recipe_for(tmp_path, GOLDEN / "dspark")).recipe.widths[-1] == 8
+    assert resolved(recipe_for(tmp_path, GOLDEN / "dflash")).recipe.widths[-1] == 6
+    assert resolved(recipe_for(tmp_path, GOLDEN / "dflash", {"config": {"block_size": 3}})).recipe.widths == (1, 2, 3)
+    for recipe, options in (({"widths": [1, 7]}, {}), ({}, {"draft_tokens": 6})):
+        with pytest.raises(RecipeError, match="gives 5 drafts from its block of 6, and 6 are asked for"):
+            resolved(recipe_for(tmp_path, GOLDEN / "dflash", **recipe), **options)
+
+
+def test_deepspecs_dflash_drafts_from_the_pending_token(tmp_path):
+    checkpoint = layouts.as_deepspec_dspark(copied("dspark", tmp_path))
+    found = resolved(recipe_for(tmp_path, checkpoint, {"config": {"markov_rank": 0}}))
+    assert (found.serving.drafter, found.recipe.widths[-1]) == ("dflash", 8)
+
+
+def test_a_head_that_differs_from_the_targets_in_one_value_is_kept(tmp_path):
+    checkpoint = layouts.as_deepspec_dspark(copied("dspark", tmp_path))
+    head = load_file(checkpoint / "model.safetensors")["lm_head.weight"]
+    head[-1, -1] += 1
+    edit_tensors(checkpoint, {"lm_head.weight": head})
+    names = {buffer.name for buffer in compiled(tmp_path, checkpoint).buffers}
+    assert "drafter.head" in names and "drafter.embedding" not in names
+
+
+@pytest.mark.parametrize("offsets", [torch.full((REDUCED,), 17), torch.full((REDUCED,), -1), -torch.arange(REDUCED)])
+def test_a_vocabulary_map_must_lead_to_distinct_tokens(tmp_path, offsets):
+    edit_tensors(checkpoint := copied("dflash", tmp_path), {"d2t": offsets})
+    with pytest.raises(CheckpointError, match="d2t must hold offsets that lead to 24 different token ids below 40"):
+        compiled(tmp_path, checkpoint)
+
+
+def test_the_original_eagle3_is_known_by_its_tensors_and_its_pickle_may_hold_nothing_else(tmp_path, monkeypatch):
+    monkeypatch.setenv("RECIPEC_CACHE", str(tmp_path / "cache"))
+    checkpoint = layouts.as_original_eagle3(copied("eagle3-llama", tmp_path))
+    config = (checkpoint / "config.json").read_text()
+    (checkpoint / "config.json").write_text(config.replace("draft_vocab_size", "unrelated"))
+    edit_json(checkpoint / "config.json", max_position_embeddings=16)
+    serving = resolved(recipe_for(tmp_path, checkpoint)).serving
+    assert (serving.drafter, serving.context) == ("eagle3", 256)
+    torch.save({"fc.weight": tmp_path}, checkpoint / "pytorch_model.bin")
+    with pytest.raises(CheckpointError, match="holds more than named tensors"):
+        resolved(recipe_for(tmp_path, checkpoint))
+
+
+@pytest.mark.parametrize(("kind", "millions"), [("dspark", 1126), ("eagle3", 400)])
+def test_random_recipes_share_what_the_target_has(kind, millions):
+    found = resolved(RECIPES / f"qwen3-8b-{kind}-random.yaml")
+    sizes = [sum(math.prod(weight.shape) for weight in opened.model.weights.values()) for opened in found.models]
+    assert (found.serving.drafter, [round(size / 1e6) for size in sizes]) == (kind, [8191, millions])

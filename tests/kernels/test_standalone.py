@@ -1,0 +1,78 @@
+"""The kernels of the stand-alone drafters."""
+
+import pytest
+import torch
+
+from recipec import ops
+from recipec.compiler.blocks import Blocks
+from recipec.compiler.blocks.attention import block_attention, rope_angles
+from recipec.compiler.blocks.markov import MarkovHead
+from recipec.compiler.models.shapes import AttentionShape
+from recipec.compiler.rows import Lanes, Spans, pack_block, pack_rows
+from recipec.schema import records
+from recipec.schema.records import Span
+from tests.kernels.attending import EPS, Layer
+from tests.kernels.rig import Case
+from tests.kernels.test_layers import needs_gpu
+
+
+def spans_of(case, lanes):
+    """`lanes` are (position, inputs) pairs, or None for padding. Slots are in the reverse order, as in `Layer`."""
+    table = torch.zeros(len(lanes), Span.SIZE, dtype=torch.int32)
+    for index, lane in enumerate(lanes):
+        table[index, :3] = torch.tensor([len(lanes) - 1 - index, *lane] if lane else [-1, 0, 0])
+    return Spans(case.given("spans", table), (Lanes(len(lanes), 8),))
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "mask", "lanes"),
+    [
+        (AttentionShape(3, 1, 24), 7, {}, [(1, 3), None, (9, 1), (128, 2)]),
+        (AttentionShape(2, 2, 16), 3, {"causal": True, "reach": 30}, [(130, 2)]),
+        (AttentionShape(1, 1, 16), 5, {"reach": 66, "slides": True}, [(127, 2), (4200, 2)]),
+        (AttentionShape(32, 8, 128), 7, {}, [(5000, 8), None, (60, 5)]),
+        (AttentionShape(32, 8, 128), 16, {"causal": True, "reach": 2047, "slides": True}, [(5000, 8), (64, 2)]),
+    ],
+)
+def test_block_attention(backend, shape, size, mask, lanes):
+    case = Case(backend)
+    needs_gpu(case, shape.head_size >= 64)
+    layer = Layer(case, shape, shape.head_size, len(lanes), max(lane[0] for lane in lanes if lane))
+    layer.invent_history([lane[0] if lane else 0 for lane in lanes])
+    net = Blocks(case.graph, pack_block(case.graph, spans_of(case, lanes), size, mask_token=5), "net")
+    projected = case.given("projected", case.noise(net.rows.capacity, layer.columns, scale=1.5))
+    block_attention(net, projected, rope_angles(net, "frequencies"), shape, EPS, {"causal": False} | mask)
+    case.check()
+
+
+def rows_of(case, lanes):
+    case.given(records.TEXT, torch.randint(9, (len(lanes), 192), generator=case.generator), "slots")
+    return spans_of(case, lanes)
+
+
+def test_page_ends(backend):
+    case = Case(backend)
+    rows = pack_rows(case.graph, rows_of(case, [(0, 2), None, (62, 4), (128, 1)]), "inputs")
+    table = case.given(records.PAGE_TABLE, torch.randperm(12, generator=case.generator).view(4, 3), "slots")
+    case.given("another", case.noise(12, 64), "pages")
+    paging = {"ends": case.given("ends", case.noise(12, 1030), "pages"), "page_table": table}
+    for op in (ops.standalone.keep_page_ends, ops.standalone.recall_page_ends):
+        x = case.given(op.__name__, case.noise(rows.capacity, 1030))
+        case.graph.emit(op, x=x, rows=rows.table, count=rows.count, **paging)
+    case.check()
+
+
+@pytest.mark.parametrize(("kind", "gates", "inputs"), [("gated", 12, 32), ("rnn", 36, 44)])
+def test_markov_heads_over_a_reduced_vocabulary(backend, kind, gates, inputs):
+    case, head = Case(backend), MarkovHead(kind)
+    spans = rows_of(case, [(3, 2), None, (70, 3)])
+    shapes = {"in": (9, 12), "gates": (gates, inputs), "gates_bias": (gates,), "out": (5, 12)}
+    for name, shape in shapes.items():
+        case.given(f"net.markov_{name}", case.noise(*shape, scale=0.4))
+    logits, hidden = case.given("logits", case.noise(3, 5), dtype="float32"), case.given("hidden", case.noise(3, 20))
+    for step in range(2):
+        net = Blocks(case.graph, pack_rows(case.graph, spans, "draft", step), "net")
+        biased = head(net, logits, hidden)
+    columns, out = case.given("columns", [-1, 0, 1, -1, -1, 2, 3, 4, -1]), net.scratch("widened", 9, "float32")
+    case.graph.emit(ops.standalone.widen_logits, x=biased, columns=columns, count=net.rows.count, out=out)
+    case.check()
