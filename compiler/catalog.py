@@ -57,6 +57,8 @@ def settle_shapes(
         for shape in grid
         if shape.width == 1 or (shape.batch * shape.width <= capacity and (asked is None or shape in asked))
     )
+    packed = dict.fromkeys(_written_out(shape) for shape in asked or () if grid and (shape.rows or shape.draws))
+    shapes += tuple(shape for shape in packed if shape.width in widths and (shape.rows or 0) <= capacity)
     if adaptive is not None:
         fixed_width = None if adaptive else max((shape.width for shape in shapes), default=None)
     if fixed_width and fixed_width > 1 and all(shape.width != fixed_width for shape in shapes):
@@ -86,7 +88,10 @@ def build_catalog(recipe: Recipe, *, mtp_only: bool = False) -> tuple[Entry, ...
         entries += [Entry("decode", batch, 1, False) for batch in batches]
     if drafts:
         entries += _prompt_graphs(recipe.capacities.prefill, batches[-1], speculation=True)
-        entries += [Entry("speculative", shape.batch, shape.width, True) for shape in recipe.speculative_shapes or ()]
+        entries += [
+            Entry("speculative", shape.batch, shape.width, True, shape.draws or 0, shape.rows or 0)
+            for shape in recipe.speculative_shapes or ()
+        ]
     return (*entries, Entry("snapshot"), Entry("restore"))
 
 
@@ -99,6 +104,11 @@ def _prompt_graphs(buckets: tuple[int, ...], batch: int, speculation: bool) -> l
         *(Entry("mixed", batch, rows, speculation) for rows in chunks),
         Entry("resume", 1, 1, speculation),
     ]
+
+
+def _written_out(packed: Shape) -> Shape:
+    draws, rows = packed.draws or packed.width - 1, packed.rows or packed.batch * packed.width
+    return packed.model_copy(update={"draws": draws, "rows": rows})
 
 
 def _widths(recipe: Recipe) -> tuple[int, ...]:
@@ -129,5 +139,12 @@ def _check_shapes(recipe: Recipe, origin: Origin, widths: tuple[int, ...], capac
             raise origin.error((*key, "batch"), f"is {shape.batch}; this concurrency allows {listed(batches)}")
         if shape.width not in widths:
             raise origin.error((*key, "width"), f"is {shape.width}; use one of the widths, {listed(widths)}")
-        if shape.width > 1 and (rows := shape.batch * shape.width) > capacity:
+        if shape.draws and shape.draws >= shape.width:
+            raise origin.error(
+                (*key, "draws"), f"is {shape.draws}; width {shape.width} verifies {shape.width - 1} at most"
+            )
+        if shape.rows and not shape.batch < shape.rows <= shape.batch * shape.width:
+            bounds = f"above batch, {shape.batch}, and at most batch x width, {shape.batch * shape.width}"
+            raise origin.error((*key, "rows"), f"is {shape.rows}; it must be {bounds}")
+        if shape.width > 1 and (rows := shape.rows or shape.batch * shape.width) > capacity:
             raise origin.error(key, f"has {rows} rows; raise capacities.speculative_tokens from {capacity} to {rows}")

@@ -97,6 +97,9 @@ class Capacities(_Section):
 class Shape(_Section):
     batch: Annotated[int, count(1, MAX_CONCURRENCY)]
     width: _Width
+    # Either makes it a packed round.
+    draws: Annotated[int, count(1, MAX_WIDTH - 1)] | None = None
+    rows: Annotated[int, count(2, MAX_SPECULATIVE_TOKENS)] | None = None
 
 
 class Parallel(_Section):

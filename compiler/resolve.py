@@ -15,7 +15,7 @@ from recipec.compiler.progress import Reporter
 from recipec.compiler.recipe import ModelSource, Recipe, RecipeFile
 from recipec.compiler.recipe_yaml import Origin
 from recipec.compiler.spec import ModelSpec, MtpSpec, Spec
-from recipec.compiler.standalone_drafter import settle_kind, settle_widths
+from recipec.compiler.standalone_drafter import check_packing, settle_kind, settle_widths
 from recipec.compiler.wording import closest, listed, shown
 from recipec.schema.buffers import DType
 from recipec.schema.errors import CheckpointError, RecipeError
@@ -68,6 +68,7 @@ def resolve(
         kind, drafter = _open_drafter(recipe_file, target_spec, reporter)
         recipe = recipe.model_copy(update={"drafter": recipe.drafter.model_copy(update={"kind": kind})})
         recipe = settle_widths(recipe, drafter.model, draft_tokens, origin)
+    check_packing(recipe, drafter.model if drafter else None, origin)
     recipe = settle_shapes(recipe, origin, draft_tokens=draft_tokens, token_capacity=token_capacity, adaptive=adaptive)
     mtp, full_checkpoints = _mtp(recipe), recipe.recurrent_commit == "checkpoints"
     target = _open(replace(target_spec, mtp=bool(mtp), full_checkpoints=full_checkpoints), checkpoint, reporter)

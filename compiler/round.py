@@ -8,7 +8,7 @@ from recipec.compiler.chain_verifier import reverify
 from recipec.compiler.drafters.base import Drafter, Verified
 from recipec.compiler.graph import Graph, Storage
 from recipec.compiler.network import Network
-from recipec.compiler.rows import Lanes, Rows, Spans, gather_rows, pack_rows
+from recipec.compiler.rows import Lanes, Packing, Rows, Spans, gather_rows, pack_rows
 from recipec.compiler.sampler import COUNTS, Distributions
 from recipec.schema import records
 from recipec.schema.buffers import Arena, Buffer, pages_for
@@ -59,7 +59,8 @@ def restore(graph: Graph) -> None:
 
 def decode(graph: Graph, target: Network, drafter: Drafter | None, entry: Entry, verifier: str) -> None:
     """One round. With no drafter, it is a step of ordinary decoding."""
-    spans = _open_spans(graph, Lanes(entry.batch, entry.width))
+    packing = Packing(entry.rows, entry.draws) if entry.rows else None
+    spans = _open_spans(graph, Lanes(entry.batch, entry.width), packing=packing)
     q = drafter.draft(graph, spans, entry.drafts) if drafter else None
     if entry.drafts:
         text, completions = graph[records.TEXT], graph[records.COMPLETIONS]
@@ -109,11 +110,11 @@ def resume(graph: Graph, target: Network, drafter: Drafter | None) -> None:
     sampler.report_logprobs(graph, last, logits)
 
 
-def _open_spans(graph: Graph, *layout: Lanes) -> Spans:
+def _open_spans(graph: Graph, *layout: Lanes, packing: Packing | None = None) -> Spans:
     graph.phase = "draft"
     table = graph.scratch("spans", (sum(lanes.batch for lanes in layout), records.Span.SIZE), "int32")
     graph.emit(ops.transaction.open_spans, orders=graph[records.ORDERS], request=graph[records.REQUEST], spans=table)
-    return Spans(table, layout)
+    return Spans(table, layout, packing)
 
 
 def _accept_and_commit(
@@ -125,7 +126,7 @@ def _accept_and_commit(
     verifier: str = "generated",
 ) -> None:
     graph.phase = "commit"
-    p = Distributions.allocate(graph, "target", cells=rows.capacity)
+    p = Distributions.allocate(graph, "target", cells=sum(lanes.batch * lanes.width for lanes in rows.layout))
     sampler.filter_logits(graph, rows, logits, into=p, masks=graph[records.MASKS])
     sampled = sampler.verify_drafts(graph, rows, p, q)
     if verifier == "flashinfer":

@@ -19,11 +19,20 @@ class Lanes:
 
 
 @dataclass(frozen=True)
+class Packing:
+    """Of a round with fewer rows or draws than its lanes have room for. Its drafter shrinks the spans to fit."""
+
+    rows: int  # of all lanes together
+    draws: int  # drafts that are drawn for each
+
+
+@dataclass(frozen=True)
 class Spans:
     """What a program's lanes work on, as `ops.transaction.open_spans` settles it."""
 
     table: Buffer  # [lanes, Span.SIZE]
     layout: tuple[Lanes, ...]
+    packing: Packing | None = None
 
     @property
     def single_rows(self) -> tuple[Lanes, ...]:
@@ -50,16 +59,20 @@ def pack_rows(
     layout = spans.layout if select == "inputs" else spans.single_rows
     if select == "unabsorbed":  # in a round: the pending token, and before it an accepted draft that was never an input
         layout = tuple(lanes if lanes.prompt else Lanes(lanes.batch, 2) for lanes in spans.layout)
-    return _pack(graph, spans, layout, select=select, step=step)
+    shared = spans.packing.rows if spans.packing and select == "inputs" else None
+    return _pack(graph, spans, layout, shared, select=select, step=step)
 
 
 def pack_block(graph: Graph, spans: Spans, size: int, mask_token: int) -> Rows:
-    return _pack(graph, spans, (Lanes(spans.table.shape[0], size),), select="block", step=0, mask_token=mask_token)
+    return _pack(
+        graph, spans, (Lanes(spans.table.shape[0], size),), None, select="block", step=0, mask_token=mask_token
+    )
 
 
-def _pack(graph: Graph, spans: Spans, layout: tuple[Lanes, ...], **attributes: str | int) -> Rows:
+def _pack(graph: Graph, spans: Spans, layout: tuple[Lanes, ...], shared: int | None, **attributes: str | int) -> Rows:
+    capacity = shared or sum(lanes.batch * lanes.width for lanes in layout)
     rows = Rows(
-        table=graph.scratch("rows", (sum(lanes.batch * lanes.width for lanes in layout), records.Row.SIZE), "int32"),
+        table=graph.scratch("rows", (capacity, records.Row.SIZE), "int32"),
         lanes=graph.scratch("lanes", (spans.table.shape[0], records.Lane.SIZE), "int32"),
         count=graph.scratch("count", (1,), "int32"),
         layout=layout,

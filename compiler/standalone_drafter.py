@@ -37,3 +37,15 @@ def settle_widths(recipe: Recipe, drafter: Model, draft_tokens: int | None, orig
     if recipe.widths or recipe.speculative_shapes is not None:
         return recipe
     return recipe.model_copy(update={"widths": tuple(range(1, min(block.drafts + 1, MAX_WIDTH) + 1))})
+
+
+def check_packing(recipe: Recipe, drafter: Model | None, origin: Origin) -> None:
+    block = drafter.standalone.shape if drafter and drafter.standalone else None
+    if recipe.drafter.kind == "none" or (isinstance(block, BlockShape) and block.confidence):
+        return
+    for index, shape in enumerate(recipe.speculative_shapes or ()):
+        if shape.rows or shape.draws:
+            complaint = (
+                f"is set, but this drafter ({recipe.drafter.kind}) has no confidence head to share rows by; remove it"
+            )
+            raise origin.error(("speculative_shapes", index, "rows" if shape.rows else "draws"), complaint)

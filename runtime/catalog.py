@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from recipec.runtime.messages import Options
+from recipec.runtime.shapes import Shape, shape_of
 from recipec.schema.errors import BundleError, RecipecError
 from recipec.schema.manifest import Entry, GraphKind, Manifest
 from recipec.schema.records import MAX_WIDTH
@@ -11,7 +12,7 @@ from recipec.schema.records import MAX_WIDTH
 @dataclass(frozen=True)
 class Catalog:
     others: tuple[Entry, ...]  # every graph but the rounds, from the narrowest
-    rounds: dict[int, dict[int, Entry]]  # by batch capacity from the smallest, then by width
+    rounds: dict[int, dict[Shape, Entry]]  # by batch capacity from the smallest, then by shape; if fixed, by width
     speculative: bool
     fixed_width: int | None  # None: adaptive
 
@@ -20,8 +21,8 @@ class Catalog:
         return [*self.others, *(entry for row in self.rounds.values() for entry in row.values())]
 
     @property
-    def widths(self) -> dict[int, list[int]]:
-        return {batch: sorted(row) for batch, row in self.rounds.items()}
+    def shapes(self) -> dict[int, list[Shape]]:
+        return {batch: list(row) for batch, row in self.rounds.items()}
 
     def graph(self, kind: GraphKind, tokens: int = 1) -> Entry:
         """The narrowest graph of a kind that takes this many tokens at once, or else the widest."""
@@ -48,7 +49,13 @@ def select_catalog(manifest: Manifest, options: Options) -> Catalog:
     unused = ("fill",) if options.prefix_cache else ("fill", "snapshot", "restore", "resume")
     entries = sorted(
         (entry for entry in manifest.catalog if entry.speculation in (None, speculative) and entry.kind not in unused),
-        key=lambda entry: (entry.batch, entry.width),
+        key=lambda entry: (
+            entry.batch,
+            entry.width,
+            not entry.rows,
+            entry.rows,
+            entry.draws,
+        ),  # the fullest of a width last
     )
     widest = MAX_WIDTH if options.draft_tokens is None else options.draft_tokens + 1
     rounds = [entry for entry in entries if entry.is_round and entry.width <= widest]
@@ -56,10 +63,10 @@ def select_catalog(manifest: Manifest, options: Options) -> Catalog:
     recipe_width = manifest.serving.fixed_width
     adaptive = len(widths) > 1 and (recipe_width is None if options.adaptive is None else options.adaptive)
     fixed_width = None if adaptive else max(width for width in widths if width <= (recipe_width or width))
-    by_batch: dict[int, dict[int, Entry]] = {}
+    by_batch: dict[int, dict[Shape, Entry]] = {}
     for entry in rounds:
         if adaptive or entry.width == 1:
-            by_batch.setdefault(entry.batch, {})[entry.width] = entry
+            by_batch.setdefault(entry.batch, {})[shape_of(entry)] = entry
         elif entry.width == fixed_width:  # width 1 is needed only where this one is missing
             by_batch[entry.batch] = {entry.width: entry}
     return Catalog(tuple(entry for entry in entries if not entry.is_round), by_batch, speculative, fixed_width)

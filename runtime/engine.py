@@ -18,6 +18,7 @@ from recipec.runtime.pages import PagePool
 from recipec.runtime.prefix_cache import PrefixCache
 from recipec.runtime.ranks.group import OnFailure
 from recipec.runtime.scheduler import Scheduler, Task, Work
+from recipec.runtime.shapes import shape_of
 from recipec.runtime.slots import Slots
 from recipec.runtime.snapshot_cache import SnapshotCache
 from recipec.schema.buffers import PAGE_TOKENS
@@ -37,9 +38,9 @@ class Engine:
         device, self.started, plan = load(bundle, catalog, options, on_failure)
         self.device = device
         self._controller: Controller = (
-            FixedWidth(catalog.widths, catalog.fixed_width)
+            FixedWidth(catalog.shapes, catalog.fixed_width)
             if catalog.fixed_width
-            else Adaptive(catalog.widths, lag=device.depth - 1)
+            else Adaptive(catalog.shapes, lag=device.depth - 1)
         )
         concurrency = self.started.concurrency
         self._pool = PagePool(plan.blocks["pages"])
@@ -200,7 +201,7 @@ class Engine:
                     Outcome(task.job.id, len(event.drafts), event.accepted, self._next_match(task.job, done))
                 )
         if work.entry.is_round:
-            self._controller.observe(work.entry.batch, work.entry.width, seconds, outcomes)
+            self._controller.observe(work.entry.batch, shape_of(work.entry), seconds, outcomes)
         for task, _, event in emissions:
             if event:
                 self._emit(task.job, event)

@@ -53,7 +53,9 @@ def _load_onto(
         vocabulary=manifest.serving.vocabulary,
         eos_token_ids=manifest.serving.eos_token_ids,
         concurrency=manifest.serving.concurrency,
-        widths=tuple(sorted(set().union(*catalog.widths.values()))) if catalog.speculative else (),
+        widths=tuple(sorted({entry.width for entry in catalog.entries if entry.is_round}))
+        if catalog.speculative
+        else (),
         adaptive=catalog.fixed_width is None,
         weight_seconds=weight_seconds,
     )

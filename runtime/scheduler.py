@@ -8,6 +8,7 @@ from recipec.runtime.controller import Controller
 from recipec.runtime.job import Job
 from recipec.runtime.pages import PagePool
 from recipec.runtime.prefix_cache import Hit, PrefixCache
+from recipec.runtime.shapes import width_of
 from recipec.runtime.slots import Slots
 from recipec.runtime.snapshot_cache import SnapshotCache
 from recipec.schema.buffers import PAGE_TOKENS, pages_for
@@ -77,13 +78,14 @@ class Scheduler:
         if not idle and any(job.constraint for job in decoding):
             return []  # its masks depend on what is in flight
         batch = self._catalog.batch_for(len(decoding))
-        width = 1 if prefilling else self._controller.choose(batch, [job.id for job in decoding])
+        shape = 1 if prefilling else self._controller.choose(batch, [job.id for job in decoding])
+        width = width_of(shape)
         if not all(self._reserve(job, width) for job in decoding):
             return self._preempt() if idle else []
         self._round_is_owed = False
         tasks = [self._task(job, lane, width) for lane, job in enumerate(decoding)]
         return (
-            self._prefill(prefilling, tasks) if prefilling else [Work(self._catalog.rounds[batch][width], tuple(tasks))]
+            self._prefill(prefilling, tasks) if prefilling else [Work(self._catalog.rounds[batch][shape], tuple(tasks))]
         )
 
     def stop(self, job: Job) -> None:

@@ -92,6 +92,11 @@ class Survival:
                     accepted[depth] += alive
         return offering, accepted
 
+    def forecast_shared(self, requests: Sequence[int], depth: int, rows: int) -> float:
+        """How many drafts will be accepted if `rows` go to the likeliest of each request's first `depth`."""
+        chances = (chance for request in requests for chance in self.forecast([request])[1][:depth])
+        return sum(sorted(chances, reverse=True)[:rows])
+
     def observe(self, now: int, request: int, offered: int, accepted: int, next_match: int) -> None:
         state = self._requests.get(request)
         if state is None:  # it was forgotten while this round was in flight

@@ -134,6 +134,10 @@ def _catalog_faults(manifest: Manifest) -> Iterator[str]:
     widths = {entry.width for entry in catalog if entry.kind == "speculative"} | {1}
     if max(widths) > records.MAX_WIDTH:
         yield f"the catalog has width {max(widths)}, and a completion holds {records.MAX_WIDTH} tokens"
+    for entry in catalog:
+        packs = entry.batch < entry.rows <= entry.cells and 0 < entry.draws <= entry.drafts
+        if (entry.rows or entry.draws) and not packs:
+            yield f"{entry.name} cannot draw {entry.draws} drafts and verify {entry.rows} rows"
     if serving.fixed_width is not None and serving.fixed_width not in widths:
         yield f"fixed_width is {serving.fixed_width}, and the compiled widths are {sorted(widths)}"
 

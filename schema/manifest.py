@@ -40,6 +40,9 @@ class Entry:
     batch: PositiveInt = 1  # requests
     width: PositiveInt = 1  # inputs of one lane, at most: a prefill chunk, or drafts + 1
     speculation: bool | None = None  # whether it keeps up the drafter's state; None: used in either mode
+    # Of a packed round; otherwise 0.
+    draws: NonNegativeInt = 0  # drafts that are drawn for each lane
+    rows: NonNegativeInt = 0  # of the target, which the lanes share
 
     @property
     def name(self) -> str:
@@ -47,7 +50,7 @@ class Entry:
             "prefill": f"-{self.width}",
             "scored_prefill": f"-{self.width}",
             "decode": f"-b{self.batch}",
-            "speculative": f"-b{self.batch}-w{self.width}",
+            "speculative": f"-b{self.batch}-w{self.width}" + (f"-d{self.draws}-p{self.rows}" if self.rows else ""),
             "mixed": f"-b{self.batch}-{self.width}",
         }
         upkeep = "-drafter" if self.speculation and self.kind != "speculative" else ""

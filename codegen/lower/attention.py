@@ -129,7 +129,7 @@ def reserve_stripes(site: Site, stripes: int) -> None:
     first_lane, batch, width = integers(site, "first_lane", "batch", "width").values()
     assert not first_lane, "the workspace is indexed by row, so the lanes of rounds must come first"
     size = site["cache"][-1]
-    shape = (batch * width, site["queries"][1] // size, stripes)
+    shape = (min(batch * width, site["queries"][0]), site["queries"][1] // size, stripes)
     site.reserve("partials", (*shape, size), "float32")
     site.reserve("shares", shape, "float32")
 

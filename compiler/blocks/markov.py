@@ -15,14 +15,15 @@ class MarkovHead:
         self._kind = kind
         self._state: tuple[Buffer, Rows] | None = None
 
-    def __call__(self, net: Blocks, logits: Buffer, hidden: Buffer) -> Buffer:
-        bias = net.logits(self.step(net, hidden), "markov_out", None)
+    def __call__(self, net: Blocks, logits: Buffer, hidden: Buffer) -> tuple[Buffer, Buffer]:
+        """The biased logits, and the tokens' embeddings."""
+        token = net.embed("markov_in")
+        bias = net.logits(self._step(net, token, hidden), "markov_out", None)
         out = net.scratch("biased", logits.shape[1], "float32")
         net.graph.emit(ops.layers.add, x=logits, y=bias, count=net.rows.count, out=out)
-        return out
+        return out, token
 
-    def step(self, net: Blocks, hidden: Buffer) -> Buffer:
-        token = net.embed("markov_in")
+    def _step(self, net: Blocks, token: Buffer, hidden: Buffer) -> Buffer:
         rank = token.shape[1]
         if self._kind == "vanilla":
             return token

@@ -1,12 +1,14 @@
 """Drafts with DSpark, or with DFlash, which is DSpark without the Markov head.
 
 One pass of a backbone over a block, the pending token and then masks, gives logits for every draft at once. The drafts
-are then drawn in order, each under a bias from the token before it.
+are then drawn in order, each under a bias from the token before it. In a packed round, a confidence head then
+decides how many of each request's drafts are verified.
 """
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Protocol
 
+from recipec import ops
 from recipec.compiler import sampler
 from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.markov import MarkovHead
@@ -40,17 +42,29 @@ class BlockDrafter:
         block = pack_block(graph, spans, self.shape.size, self.shape.mask_token)
         outputs = self.backbone.run(Blocks(graph, block, "drafter"))
         markov = MarkovHead(self.shape.markov_kind) if self.shape.markov_rank else None
-        for step in range(drafts):
-            net = Blocks(graph, pack_rows(graph, spans, "draft", step), "drafter")
+        draws = spans.packing.draws if spans.packing else drafts
+        confidences = graph.scratch("drafter.confidences", (draws * spans.table.shape[0],), "float32")
+        for step in range(draws):
+            net, token = Blocks(graph, pack_rows(graph, spans, "draft", step), "drafter"), None
             logits, hidden = (gather_rows(graph, x, block, net.rows, back=-self.shape.first_row) for x in outputs)
             if markov and self.shape.first_row and not step:  # a recurrent head also passes the row that drafts nothing
-                markov.step(net, gather_rows(graph, outputs[1], block, net.rows))
+                markov(net, logits, gather_rows(graph, outputs[1], block, net.rows))
             if markov:
-                logits = markov(net, logits, hidden)
+                logits, token = markov(net, logits, hidden)
+            if spans.packing:
+                _rate(net, hidden, token if self.shape.confidence == "with_markov" else None, confidences)
             sampler.filter_logits(graph, net.rows, widened(net, logits), into=q)
             sampler.draw_drafts(graph, net.rows, q)
+        if packing := spans.packing:
+            graph.emit(ops.packing.share_rows, confidences=confidences, spans=spans.table, **asdict(packing))
         return q
 
     def absorb(self, graph: Graph, spans: Spans, verified: Verified | None) -> None:
         if verified:
             self.backbone.absorb(Blocks(graph, verified.rows, "drafter"))
+
+
+def _rate(net: Blocks, hidden: Buffer, token: Buffer | None, confidences: Buffer) -> None:
+    weights = {"weight": net.weight("confidence"), "bias": net.weight("confidence_bias")}
+    rows = {"rows": net.rows.table, "count": net.rows.count}
+    net.graph.emit(ops.packing.rate_drafts, hidden=hidden, token=token, confidences=confidences, **weights, **rows)

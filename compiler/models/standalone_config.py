@@ -15,6 +15,7 @@ from recipec.schema.errors import CheckpointError
 KINDS = ("eagle3", "dflash", "dspark")
 
 MarkovKind = Literal["vanilla", "gated", "rnn"]
+Confidence = Literal["alone", "with_markov"]  # whether it also reads the Markov embedding of the token before
 
 _FAMILIES = ("llama", "qwen3")
 _SECTIONS = ("transformer_layer_config", "dflash_config", "eagle_config")
@@ -59,6 +60,7 @@ class BlockShape:
     first_row: int  # the one that gives the first draft: the pending token's, or the next
     markov_rank: int  # 0: no Markov head
     markov_kind: MarkovKind
+    confidence: Confidence | None  # None: no confidence head
 
     @property
     def drafts(self) -> int:
@@ -94,6 +96,8 @@ class _PublishedBlock(BaseModel):
     mask_token_id: NonNegativeInt
     markov_rank: int = Field(ge=0, le=4096)
     markov_head_type: MarkovKind = "vanilla"
+    enable_confidence_head: bool
+    confidence_head_with_markov: bool = True
     sample_from_anchor: bool
     layer_types: list[str] | None = None
     sliding_window: Size | None = None
@@ -212,9 +216,12 @@ def _block(spec: ModelSpec, found: Format, config: DecoderConfig) -> tuple[Block
     origin, is_dspark = spec.origin, found.kind == "dspark"
     sizes = {"original": {"block_size": 16}, "speculators": {"block_size": 8}, "deepspec": {}}[found.layout]
     defaults = {"markov_rank": 256 if is_dspark else 0, "sample_from_anchor": is_dspark or found.layout == "deepspec"}
+    defaults["enable_confidence_head"] = is_dspark
     block = validated(_PublishedBlock, sizes | defaults | spec.config, f"{origin}: ")
     first_row = 0 if block.sample_from_anchor else 1
-    shape = BlockShape(block.block_size, block.mask_token_id, first_row, block.markov_rank, block.markov_head_type)
+    reads: Confidence = "with_markov" if block.confidence_head_with_markov and block.markov_rank else "alone"
+    heads = block.markov_rank, block.markov_head_type, reads if block.enable_confidence_head else None
+    shape = BlockShape(block.block_size, block.mask_token_id, first_row, *heads)
     if shape.mask_token >= config.vocabulary:
         raise CheckpointError(f"{origin}: mask_token_id is {shape.mask_token}; ids end at {config.vocabulary - 1}")
     if not shape.drafts:

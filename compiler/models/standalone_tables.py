@@ -12,8 +12,8 @@ from recipec.schema.shards import StoredTensor
 
 DRAFT_COLUMNS = "draft_columns"  # of a reduced vocabulary: each target token's row in the head, or -1
 
-# Training's copies of the target's ending, a mask that repeats d2t, and what only packed verification would read.
-_UNUSED = ("verifier_norm.", "verifier_lm_head.", "t2d", "confidence_head.")
+# Training's copies of the target's ending, and a mask that repeats d2t.
+_UNUSED = ("verifier_norm.", "verifier_lm_head.", "t2d")
 
 
 def standalone_weights(config: DecoderConfig, own: Standalone) -> WeightTable:
@@ -28,6 +28,10 @@ def standalone_weights(config: DecoderConfig, own: Standalone) -> WeightTable:
     else:
         table["feature_norm"] = tables.norm("hidden_norm", hidden)
         table |= _markov(tables, own, own.shape) if own.shape.markov_rank else {}
+        if own.shape.confidence:
+            inputs = hidden + (own.shape.markov_rank if own.shape.confidence == "with_markov" else 0)
+            table["confidence"] = stacked(Part("confidence_head.proj.weight", (1, inputs)))
+            table["confidence_bias"] = stacked(Part("confidence_head.proj.bias", (1,)))
     if hidden != own.target_hidden:
         table |= _token_tables(config, own)
     if reduced:
@@ -50,7 +54,9 @@ def draft_columns(tokens: Sequence[int], vocabulary: int) -> Weight:
 
 
 def used_tensors(config: DecoderConfig, own: Standalone, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    unused = _UNUSED if own.vocabulary < config.vocabulary else (*_UNUSED, "d2t")
+    unused: tuple[str, ...] = _UNUSED if own.vocabulary < config.vocabulary else (*_UNUSED, "d2t")
+    if not (isinstance(own.shape, BlockShape) and own.shape.confidence):
+        unused += ("confidence_head.",)
     kept = {name: tensor for name, tensor in decoder_tensors(config, stored).items() if not name.startswith(unused)}
     return {name.replace("midlayer.", "layers.0."): tensor for name, tensor in kept.items()}
 

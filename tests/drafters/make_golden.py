@@ -5,6 +5,7 @@
 
 Installing either beside recipec would downgrade its dependencies. Each drafter's `logits.npy` is [anchor, draft, head
 row]: the pending token is text[PROMPT + anchor], and every draft before the one in question is the text's own.
+DSpark's `confidences.npy` is [anchor, draft].
 """
 
 import json
@@ -100,7 +101,11 @@ def blocks(name, kind, decoder, target, text, states, taps, **options):
     ):
         model(features, text, torch.ones_like(text), states[-1], torch.zeros_like(text), max_anchors=ANCHORS)
     logits = scored.call_args.args[0].view(ANCHORS, model.block_size, -1)
-    save(name, model, logits[:, 0 if model.config.sample_from_anchor else 1 :][:, :DRAFTS])
+    first = 0 if model.config.sample_from_anchor else 1
+    save(name, model, logits[:, first : first + DRAFTS])
+    if kind == "dspark":
+        confidences = scored.call_args.args[2].view(ANCHORS, -1).sigmoid()
+        np.save(GOLDEN / name / "confidences.npy", confidences[:, first : first + DRAFTS].numpy())
 
 
 def original_dflash(name, target, text, states):
@@ -139,7 +144,11 @@ def main():
     blocks("dflash", "dflash", layers("qwen3", 2, **SLIDING), *given, [2, 5], **reduced, block_size=6)
     markov = {"markov_rank": 8, "block_size": 7}
     blocks("dspark", "dspark", layers("qwen3", 2), *given, [0, 3, 6], **whole, **markov)
-    gated = markov | {"markov_head_type": "gated", "sliding_window_non_causal": True}
+    gated = markov | {
+        "markov_head_type": "gated",
+        "sliding_window_non_causal": True,
+        "confidence_head_with_markov": False,
+    }
     blocks("dspark-gated", "dspark", layers("qwen3", 2, **SLIDING), *given, [4], **reduced, **gated)
     recurrent = markov | {"markov_head_type": "rnn", "sample_from_anchor": False}
     blocks("dspark-rnn", "dspark", layers("qwen3", 1), *given, [1, 5], **reduced, **recurrent)

@@ -72,7 +72,41 @@ def test_markov_heads_over_a_reduced_vocabulary(backend, kind, gates, inputs):
     logits, hidden = case.given("logits", case.noise(3, 5), dtype="float32"), case.given("hidden", case.noise(3, 20))
     for step in range(2):
         net = Blocks(case.graph, pack_rows(case.graph, spans, "draft", step), "net")
-        biased = head(net, logits, hidden)
+        biased, _ = head(net, logits, hidden)
     columns, out = case.given("columns", [-1, 0, 1, -1, -1, 2, 3, 4, -1]), net.scratch("widened", 9, "float32")
     case.graph.emit(ops.standalone.widen_logits, x=biased, columns=columns, count=net.rows.count, out=out)
     case.check()
+
+
+@pytest.mark.parametrize("rank", [0, 12])
+def test_confidences(backend, rank):
+    case = Case(backend)
+    rows = pack_rows(case.graph, rows_of(case, [(3, 2), None, (70, 3)]), "draft", 1)
+    shapes = {"hidden": (3, 20), "weight": (1, 20 + rank), "bias": (1,)} | ({"token": (3, rank)} if rank else {})
+    operands = {name: case.given(name, case.noise(*shape, scale=0.5)) for name, shape in shapes.items()}
+    out = case.graph.scratch("confidences", (6,), "float32")
+    case.graph.emit(ops.packing.rate_drafts, rows=rows.table, count=rows.count, confidences=out, **operands)
+    case.check()
+
+
+@pytest.mark.parametrize(
+    ("rows", "inputs", "from_history"),
+    [
+        (5, [1, 0, 2, 1, 1], 0),
+        (7, [2, 0, 3, 1, 1], 1),
+        (8, [2, 0, 3, 2, 1], 1),
+        (10, [4, 0, 3, 2, 1], 3),
+        (30, [5, 0, 3, 3, 1], 4),
+    ],
+)
+def test_rows_go_to_the_likeliest_prefixes(backend, rows, inputs, from_history):
+    """Survivals by lane: 0.5 four times, the last two from history; padding; 0.75, 0.5625; 0.5, NaN; no room."""
+    case, nan = Case(backend), torch.nan
+    table = torch.zeros(5, Span.SIZE, dtype=torch.int32)
+    table[:, Span.SLOT], table[:, Span.INPUTS] = torch.tensor([[3, -1, 0, 1, 2], [6, 0, 6, 6, 1]])
+    table[0, Span.FROM_HISTORY] = 4
+    chances = torch.tensor([0.5, nan, 0.75, 0.5, nan, 1, nan, 0.75, nan, nan])
+    spans, confidences = case.given("spans", table), case.given("confidences", chances, dtype="float32")
+    case.graph.emit(ops.packing.share_rows, confidences=confidences, spans=spans, rows=rows, draws=2)
+    shared = case.check()(spans)
+    assert (shared[:, Span.INPUTS].tolist(), shared[0, Span.FROM_HISTORY]) == (inputs, from_history)
