@@ -47,6 +47,9 @@ class Site:
         """An argument's shape."""
         return self.buffers[parameter].shape
 
+    def integers(self, *attributes: str) -> dict[str, int]:
+        return {name: int(self.op.attributes[name]) for name in attributes}
+
     def reserve(self, parameter: str, shape: Sequence[int], dtype: DType) -> None:
         """Asks for workspace, which the kernels get as one more argument. Its shape must suit every target."""
         buffer = Buffer(f"{self.label}.{parameter}", "scratch", "scratch", dtype, tuple(shape))

@@ -6,7 +6,6 @@ from typing import TypedDict
 
 from recipec.codegen import tiles
 from recipec.codegen.kernel import Constants, power_of_two
-from recipec.codegen.lower.rings import integers
 from recipec.codegen.site import Site, blocks, has_dependent_launch, lowers
 from recipec.ops import attention as ops
 from recipec.schema.buffers import ITEM_BYTES, PAGE_TOKENS
@@ -105,7 +104,7 @@ def attend_densely(site: Site, stripes: int = 1, dense_below: int = 0) -> None:
     """Unless `dense_below` is 0, rows from that position on are left out."""
     constants, striped = attention_constants(site), not site.op.attributes.get("prompt")
     heads, kv_heads, size = constants["heads"], constants["kv_heads"], constants["size"]
-    batch, width = integers(site, "batch", "width").values()
+    batch, width = site.integers("batch", "width").values()
     tile = tiles.attention_tile(site.target, site.buffers["cache"].dtype, size, striped, width)
     site.launch(
         "attention",
@@ -114,7 +113,7 @@ def attend_densely(site: Site, stripes: int = 1, dense_below: int = 0) -> None:
         warps=tile.warps,
         stages=tile.stages,
         early=["lanes", "page_table"],
-        scalars=integers(site, "first_lane"),
+        scalars=site.integers("first_lane"),
         stripes=stripes,
         striped=striped,
         dense_below=dense_below,
@@ -126,7 +125,7 @@ def attend_densely(site: Site, stripes: int = 1, dense_below: int = 0) -> None:
 
 
 def reserve_stripes(site: Site, stripes: int) -> None:
-    first_lane, batch, width = integers(site, "first_lane", "batch", "width").values()
+    first_lane, batch, width = site.integers("first_lane", "batch", "width").values()
     assert not first_lane, "the workspace is indexed by row, so the lanes of rounds must come first"
     size = site["cache"][-1]
     shape = (min(batch * width, site["queries"][0]), site["queries"][1] // size, stripes)
@@ -146,7 +145,7 @@ def merge_stripes(site: Site, stripes: int) -> None:
         [heads, capacity],
         warps=merging_warps(site),
         early=["count", "rows"],
-        scalars=integers(site, "batch"),
+        scalars=site.integers("batch"),
         stripes=stripes,
         **attention_constants(site),
     )

@@ -1,7 +1,6 @@
 """Lowerings of packed verification."""
 
 from recipec.codegen.kernel import power_of_two
-from recipec.codegen.lower.rings import integers
 from recipec.codegen.site import Site, lowers
 from recipec.ops import packing
 
@@ -16,5 +15,5 @@ def rate_drafts(site: Site) -> None:
 @lowers(packing.share_rows)
 def share_rows(site: Site) -> None:
     # One warp moves in step, so it may store to the spans that it has loaded with no barrier between.
-    lanes, scalars = site["spans"][0], integers(site, "rows", "draws")
+    lanes, scalars = site["spans"][0], site.integers("rows", "draws")
     site.launch("share_rows", [1], warps=1, scalars=scalars, lanes=lanes, block=max(32, power_of_two(lanes)))

@@ -1,7 +1,7 @@
 """Lowers the gated delta rule: one launch for a layer of a round, three for one of a prompt, and one for a commit."""
 
 from recipec.codegen.kernel import Constants, power_of_two
-from recipec.codegen.lower.rings import integers, ring_constants
+from recipec.codegen.lower.rings import ring_constants
 from recipec.codegen.site import Site, blocks, has_dependent_launch, lowers
 from recipec.codegen.tiles import LINE_BYTES
 from recipec.ops import recurrence as ops
@@ -47,7 +47,7 @@ def delta_steps(site: Site) -> None:
         # would round a correction in its own way, and only one of those is recorded.
         contract=key_size > _KEY_SLICE,
         early=["lanes", "ring", "conv", "a_log", "dt_bias", "norm"],
-        scalars=integers(site, "layer", "first_lane")
+        scalars=site.integers("layer", "first_lane")
         | {
             "capacity": site["out"][0],
             "corrections": int(recorded and not checkpoints),
@@ -69,7 +69,7 @@ def delta_steps(site: Site) -> None:
 def delta_chunks(site: Site) -> None:
     """All that does not need the matrix is solved for every chunk at once. Only the scan walks them in order."""
     _, heads, value_size, key_size = site["state"]
-    batch, width = integers(site, "batch", "width").values()
+    batch, width = site.integers("batch", "width").values()
     chunk, dtype = ops.CHUNK_ROWS, site.buffers["mixed"].dtype
     chunks = blocks(width, chunk)
     # [i, j]: from what the matrix before the chunk lacks of row j to correction i; from correction j to output i.
@@ -83,7 +83,7 @@ def delta_chunks(site: Site) -> None:
         site.reserve("decayed", (batch, chunks, heads, 3, chunk, _padded(key_size)), dtype)
     site.reserve("plain", (batch, chunks * chunk, heads * value_size), "float32")  # outputs before their norm
     geometry, stride = _geometry(site, _key_heads(site, site["mixed"][1])), site["projected"][1]
-    scalars = integers(site, "layer", "first_lane") | {"chunks": chunks}
+    scalars = site.integers("layer", "first_lane") | {"chunks": chunks}
     site.launch(
         "delta_solve",
         [heads, chunks, batch],

@@ -15,14 +15,10 @@ def ring_constants(site: Site) -> Constants:
     return {"entries": entries, "ring_columns": columns, "ring_stride": site.stride("ring")}
 
 
-def integers(site: Site, *attributes: str) -> dict[str, int]:
-    return {name: int(site.op.attributes[name]) for name in attributes}
-
-
 @lowers(ops.convolve, ops.previous_rows)
 def look_back(site: Site) -> None:
     _, entries, columns = site["ring"]
-    batch, width = integers(site, "batch", "width").values()
+    batch, width = site.integers("batch", "width").values()
     # The first tile covers every row that reads the ring, so that its block can overwrite the ring afterwards.
     tile_rows = power_of_two(min(width, max(_TILE_ROWS, entries - MAX_WIDTH)))
     convolves = "weight" in site.buffers
@@ -32,7 +28,7 @@ def look_back(site: Site) -> None:
         ring_constants(site),
         contract=False,  # the same bits in every tile
         early=["lanes", "weight"] if convolves else ["lanes"],
-        scalars=integers(site, "layer", "first_lane"),
+        scalars=site.integers("layer", "first_lane"),
         stride=site["x"][1],
         taps=site["weight"][1] if convolves else 0,
         dilation=site.op.attributes.get("dilation"),
@@ -49,6 +45,6 @@ def recall_previous(site: Site) -> None:
         "recall_previous",
         [capacity, blocks(columns, _RECALL_COLUMNS)],
         ring_constants(site),
-        scalars=integers(site, "layer"),
+        scalars=site.integers("layer"),
         block=_RECALL_COLUMNS,
     )

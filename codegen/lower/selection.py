@@ -3,7 +3,7 @@
 from recipec.codegen import tiles
 from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.lower import attention
-from recipec.codegen.lower.rings import integers, ring_constants
+from recipec.codegen.lower.rings import ring_constants
 from recipec.codegen.site import Site, blocks, lowers
 from recipec.ops import selection as ops
 from recipec.schema.buffers import PAGE_TOKENS
@@ -35,14 +35,14 @@ def pool_keys(site: Site) -> None:
 def _launch_by_row(site: Site, weights: list[str], constants: Constants) -> None:
     """For a kernel that is written with `groups.j2`, and named after its op."""
     per_page, size = site["keys"]
-    batch, width = integers(site, "batch", "width").values()
+    batch, width = site.integers("batch", "width").values()
     site.launch(
         site.op.name,
         [width, batch],
         constants,
         ring_constants(site),
         early=["lanes", "page_table", *weights],
-        scalars=integers(site, "layer", "first_lane"),
+        scalars=site.integers("layer", "first_lane"),
         size=size,
         group=PAGE_TOKENS // per_page,
         shift=site.op.attributes["shift"],
@@ -69,7 +69,7 @@ def score_groups(site: Site) -> None:
         attention.prefetch_constants(site, "keys", size, wanted=not prompt),
         stages=1 if dtype == "float32" else _SCORE_STAGES,
         early=["lanes", "page_table"],
-        scalars=integers(site, "first_lane", "skipped", "width"),
+        scalars=site.integers("first_lane", "skipped", "width"),
         dtype=dtype,
         heads=heads,
         size=size,
@@ -98,7 +98,7 @@ def choose_groups(site: Site) -> None:
         [width, batch],
         warps=warps,
         early=["lanes"],
-        scalars=integers(site, "first_lane", "skipped"),
+        scalars=site.integers("first_lane", "skipped"),
         group=site.op.attributes["group"],
         shift=site.op.attributes["shift"],
         groups=groups,
@@ -110,7 +110,7 @@ def choose_groups(site: Site) -> None:
 @lowers(ops.sparse_attention)
 def sparse_attention(site: Site) -> None:
     constants, striped = attention.attention_constants(site), not site.op.attributes["prompt"]
-    batch, width, group = integers(site, "batch", "width", "group").values()
+    batch, width, group = site.integers("batch", "width", "group").values()
     budget, size, reuses = site["chosen"][1], constants["size"], "chosen_lanes" in site.buffers
     assert striped or not reuses, "only the rows of a round can reuse a selection"
     tile = tiles.sparse_tile(site.target, site.buffers["cache"].dtype, size, striped)
@@ -132,7 +132,7 @@ def sparse_attention(site: Site) -> None:
         warps=tile.warps,
         stages=tile.stages,
         early=["lanes", "page_table", *(["chosen"] if striped else []), *(["chosen_lanes"] if reuses else [])],
-        scalars=integers(site, "first_lane"),
+        scalars=site.integers("first_lane"),
         group=group,
         budget=budget,
         stripes=stripes,
