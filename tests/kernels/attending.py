@@ -6,16 +6,13 @@ from recipec import ops
 from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.attention import attention, rope_angles
 from recipec.compiler.blocks.selection import Selector
-from recipec.compiler.programs import arena_sizes, finish
 from recipec.compiler.rows import Spans, pack_rows
-from recipec.runtime.devices.cpu import CpuDevice
 from recipec.schema import records
 from recipec.schema.buffers import PAGE_TOKENS, pages_for
 from recipec.schema.records import MAX_WIDTH, Span
 
 EPS = 1e-6
 HIDDEN = 48  # of the reference layers
-TORCH = ("cpu", "float32")  # the backend of a case that runs no kernel
 
 
 class Layer:
@@ -107,20 +104,6 @@ class Layer:
         rows = {"x_lanes": graph[last["lanes"]], "rows": graph[last["rows"]], "count": graph[last["count"]]}
         graph.emit(ops.rows.gather_rows, x=mixed, out=out, **rows)
         return out
-
-    def run_torch(self):
-        """Returns a function from a buffer to its final values."""
-        graph, device = self.case.graph, CpuDevice()
-        program = finish("case", graph, {})
-        arenas = arena_sizes(graph.storage, [program])
-        blocks = dict.fromkeys(arenas, 1) | {"pages": self.table.numel(), "slots": self.lanes, "carried": self.lanes}
-        device.allocate(arenas, blocks, list(graph.storage.buffers.values()))
-        for arena in arenas:
-            device.poison(arena)
-        self.case.write_inputs(device)
-        device.load(program)
-        device.launch(program.name, 0)
-        return device.view
 
 
 def share_weights(layer, module):

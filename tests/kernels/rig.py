@@ -25,6 +25,8 @@ BACKENDS = [
     pytest.param(("gpu", "bfloat16"), id="gpu-bfloat16", marks=pytest.mark.gpu),
 ]
 
+TORCH = ("cpu", "float32")  # the backend of a case that runs no kernel
+
 # Per element, as a share of its own size plus the buffer's typical size; then over the whole buffer, as relative L2.
 # In bfloat16 a value may round the other way (2**-7), and a fused norm rounds that value once more.
 TOLERANCES = {"float32": (5e-5, 1e-5), "bfloat16": (2**-6, 2**-8)}
@@ -142,6 +144,18 @@ class Case:
     def write_inputs(self, device):
         for buffer, values in self._given.items():
             device.view(buffer).copy_(values)
+
+    def run_torch(self):
+        """As `check`, but it runs only the torch functions."""
+        storage, program, device = self.graph.storage, finish("case", self.graph, {}), CpuDevice()
+        arenas = arena_sizes(storage, [program])
+        device.allocate(arenas, dict.fromkeys(arenas, 1) | self._blocks, list(storage.buffers.values()))
+        for arena in arenas:
+            device.poison(arena)
+        self.write_inputs(device)
+        device.load(program)
+        device.launch(program.name, 0)
+        return device.view
 
     def check(self, kernels_only=False):
         """Checks every op, and returns a function from a buffer to the reference's final values, or the kernels'."""

@@ -6,8 +6,8 @@ import torch
 from recipec.compiler.models.shapes import AttentionShape
 from recipec.compiler.rows import Lanes
 from recipec.schema.errors import CheckpointError
-from tests.kernels.attending import EPS, HIDDEN, TORCH, Layer, projected_by, share_weights
-from tests.kernels.rig import Case, assert_agree
+from tests.kernels.attending import EPS, HIDDEN, Layer, projected_by, share_weights
+from tests.kernels.rig import TORCH, Case, assert_agree
 from tests.kernels.test_layers import needs_gpu
 
 
@@ -33,7 +33,7 @@ def test_ops_match_transformers(shift):
     stored = torch.cat([layer.poison(shift), projected_by(module, x)])
     cuts = [slice(0, 1), slice(1, 62), slice(62, 70)]
     outputs = [layer.kept((Lanes(1, 64, prompt=True),), [(cut.start, stored[cut])]) for cut in cuts]
-    view = layer.run_torch()
+    view = layer.case.run_torch()
     for cut, out in zip(cuts, outputs, strict=True):
         assert_agree(view(out)[: cut.stop - cut.start], expected[cut], "float32", str(cut))
 

@@ -11,13 +11,11 @@ from transformers.models.qwen4_exp.modeling_qwen4_exp import Qwen4ExpTextGatedDe
 
 from recipec.compiler.blocks.recurrence import DeltaLayers
 from recipec.compiler.models.shapes import DeltaShape
-from recipec.compiler.programs import arena_sizes, finish
 from recipec.compiler.rows import Lanes
-from recipec.runtime.devices.cpu import CpuDevice
 from recipec.schema import records
 from recipec.schema.errors import RecipecError
 from recipec.schema.records import MAX_WIDTH, Order, Request
-from tests.kernels.rig import Case, assert_agree
+from tests.kernels.rig import TORCH, Case, assert_agree
 from tests.kernels.test_rings import CONTEXT, as_stored, keep, kept_rows, packed, rows_at
 
 TINY = DeltaShape(2, 6, 16, 16, 4, "sigmoid")
@@ -30,7 +28,6 @@ AWKWARD_KDA = DeltaShape(1, 1, 40, 40, 3, "sigmoid", floor=-10.0)
 REAL_KDA = DeltaShape(16, 16, 128, 128, 4, "sigmoid", floor=-5.0)  # a rank's heads of four
 HIDDEN = 24
 EPS = 1e-6
-TORCH = ("cpu", "float32")
 
 
 def prompt(width):
@@ -122,17 +119,6 @@ class Stack:
             commit(spans)
             del case.graph.buffers[records.REQUEST], case.graph.buffers[records.ORDERS]
 
-    def run_torch(self):
-        storage, program = self.case.graph.storage, finish("case", self.case.graph, {})
-        arenas, device = arena_sizes(storage, [program]), CpuDevice()
-        blocks = dict.fromkeys(arenas, 1) | {"slots": self.slots, "carried": 2 * self.slots}
-        device.allocate(arenas, blocks, list(storage.buffers.values()))
-        device.poison("scratch")
-        self.case.write_inputs(device)
-        device.load(program)
-        device.launch(program.name, 0)
-        return device.view
-
     def assert_matches_transformers(self, view):
         expected = [layer(hidden) for layer, hidden in zip(self.references, self.hidden, strict=True)]
         for index, out, rows, places in self.outputs:
@@ -146,7 +132,7 @@ def test_prompts_match_transformers_however_they_are_cut(shape):
     stack.step((prompt(64),), [(1, 0, 2, 2)])
     stack.step((Lanes(3, 1), prompt(128)), [(2, 0, 1, 1), None, (0, 200, 1, 1), (1, 2, 128, 128)])
     stack.step((Lanes(1, 1), prompt(128)), [(1, 130, 1, 1), (0, 201, 65, 65)])
-    stack.assert_matches_transformers(stack.run_torch())
+    stack.assert_matches_transformers(stack.case.run_torch())
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
@@ -158,7 +144,7 @@ def test_rounds_match_transformers_after_every_accepted_count(checkpoints):
         stack.step((Lanes(3, MAX_WIDTH),), [(1, position, kept, kept), None, (0, 50 + position, MAX_WIDTH, kept)])
         position += kept
     stack.step((Lanes(2, 1),), [(0, 50 + position, 1, 1), (1, position, 1, 1)])
-    stack.assert_matches_transformers(stack.run_torch())
+    stack.assert_matches_transformers(stack.case.run_torch())
 
 
 @pytest.mark.parametrize("checkpoints", [False, True])
@@ -179,7 +165,7 @@ def test_the_spare_gets_the_matrices_at_a_page_boundary(checkpoints, start, kept
     stack.step((prompt(64),), [(0, 0, 64, 64)])
     stack.step((prompt(64),), [(1, 0, start, start)])
     stack.step((Lanes(1, MAX_WIDTH),), [(1, start, MAX_WIDTH, kept)], without_spare=() if has_spare else (1,))
-    at_boundary, after, _, spare = stack.run_torch()(stack.state)
+    at_boundary, after, _, spare = stack.case.run_torch()(stack.state)
     assert torch.allclose(after, at_boundary, atol=1e-5) == (start + kept == 64)
     assert_agree(spare, at_boundary if saved else torch.full_like(spare, torch.nan), "float32", "spare")
 
@@ -193,7 +179,7 @@ def test_chunks_agree_with_steps_on_repeated_keys_and_after_strong_decay():
     stack.step((prompt(64),), [(0, 0, 64, 64)])
     for position in range(0, 64, MAX_WIDTH):
         stack.step((Lanes(1, MAX_WIDTH),), [(1, position, MAX_WIDTH, MAX_WIDTH)])
-    view = stack.run_torch()
+    view = stack.case.run_torch()
     chunked, *stepped = (view(out) for _, out, _, _ in stack.outputs)
     assert_agree(chunked, torch.cat(stepped), "float32", "outputs")
     assert_agree(view(stack.state)[0], view(stack.state)[1], "float32", "matrices")

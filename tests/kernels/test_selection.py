@@ -10,8 +10,8 @@ from recipec.compiler.models.shapes import AttentionShape, SelectorShape
 from recipec.compiler.rows import Lanes
 from recipec.schema.buffers import PAGE_TOKENS
 from recipec.schema.errors import CheckpointError
-from tests.kernels.attending import EPS, HIDDEN, TORCH, Layer, projected_by, share_weights
-from tests.kernels.rig import Case, assert_agree
+from tests.kernels.attending import EPS, HIDDEN, Layer, projected_by, share_weights
+from tests.kernels.rig import TORCH, Case, assert_agree
 from tests.kernels.test_layers import needs_gpu
 
 TINY = AttentionShape(4, 2, 64, gated=True), 16, SelectorShape(16, 32, group=4, budget=8)
@@ -103,7 +103,7 @@ def test_ops_match_transformers_across_cuts_and_rejections(monkeypatch, geometry
             wanted.append((slice(first, first + kept), expected[lane][own]))
             first, consumed[lane] = first + kept + rejected, own.stop
         checks.append((layer.kept(layout, work), wanted))
-    view = layer.run_torch()
+    view = layer.case.run_torch()
     for out, wanted in checks:
         for rows, values in wanted:
             assert_agree(view(out)[rows], values, "float32", out.name)
@@ -128,7 +128,7 @@ def test_a_reused_selection_keeps_its_groups_and_sees_all_that_follows():
     for row in range(first, first + 7):
         other = (0, case.noise(1, layer.columns)) if row == first else None  # it drops out, which moves our row
         outputs[row] = layer.kept((Lanes(2, 1),), [other, (row + 1, stored[row + 1, None])], reuse=row > first)
-    view = layer.run_torch()
+    view = layer.case.run_torch()
     for row, out in outputs.items():
         assert_agree(view(out)[int(row == first)], expected[row], "float32", f"row {row}")
 
@@ -139,7 +139,7 @@ def test_absorbing_only_stores_and_a_full_page_is_final():
     layer.step((Lanes(1, 64, prompt=True),), [(0, case.noise(PAGE_TOKENS, layer.columns))])
     fusion.drop_unused(case.graph)
     assert [op.name for op in case.graph.ops] == ["pack_rows", "rope_angles", "compress_keys", "rope_store"]
-    full, following = layer.run_torch()(case.graph["net.compressed_keys"])[layer.table[0]]
+    full, following = layer.case.run_torch()(case.graph["net.compressed_keys"])[layer.table[0]]
     assert full[1:].isfinite().all() and full[0].isnan().all() and following.isnan().all()
 
 

@@ -17,6 +17,7 @@ from recipec.compiler.rows import Lanes, Rows
 from recipec.schema import records
 from tests.kernels.rig import Case, assert_agree
 from tests.kernels.test_layers import needs_gpu
+from tests.kernels.test_packed import given_rows
 from tests.kernels.test_rings import keep, rows_at
 
 EPS = 1e-6
@@ -27,11 +28,6 @@ def blocks_of(case, capacity, live):
     """These blocks ask only how many rows there are."""
     table = case.given("rows", torch.zeros(capacity, 1, dtype=torch.int32))
     return Blocks(case.graph, Rows(table, table, case.given("count", [live]), (Lanes(1, capacity),)), "net")
-
-
-def activations(case, name, values, capacity):
-    padding = torch.full((capacity - len(values), values.shape[1]), torch.nan)
-    return case.given(name, torch.cat([values, padding]))
 
 
 def give_mixer(case, scope, hidden, shape, final=False):
@@ -55,7 +51,7 @@ def two_mixers(backend, capacity, live, hidden, shape, fused, seam=False):
     weights = [give_mixer(case, "first", hidden, shape), give_mixer(case, "final", hidden, shape, final=True)]
     sizes = torch.logspace(-1, 1, shape.streams).repeat_interleave(hidden)  # so that one mean for all would show
     values = torch.cat([case.noise(1, len(sizes)) for _ in range(live)]) * sizes
-    residual = activations(case, "residual", values, capacity)
+    residual = given_rows(case, "residual", values, capacity)
     mixed = streams.mix(net.within("first"), residual, shape, EPS)
     injected = streams.inject(net, residual, mixed.x, mixed)
     final = streams.mix(net.within("final"), injected, shape, EPS)
@@ -119,7 +115,7 @@ def test_blending_matches_transformers(backend, capacity, live, hidden, count):
         blocks_of(case, capacity, live),
         case.noise(1, live, count, hidden) * torch.logspace(-1, 1, count)[:, None],
     )
-    residual = activations(case, "residual", expected[0].flatten(1), capacity)
+    residual = given_rows(case, "residual", expected[0].flatten(1), capacity)
     for scope in ("first", "second"):
         layer, norm = Glm5NextTextHyperConnection(config).requires_grad_(False), 1 + case.noise(hidden, scale=0.2)
         case.given(f"net.{scope}.norm", norm)
@@ -143,7 +139,7 @@ def test_a_join_can_blank_one_position(backend):
     case = Case(backend)
     case.given(records.TEXT, torch.zeros(1, 8, dtype=torch.int32), "slots")
     net, _ = rows_at(case, "step", (Lanes(1, 4),), [(0, 0, 3)])
-    ones = activations(case, "ones", torch.ones(3, 16), 4)
+    ones = given_rows(case, "ones", torch.ones(3, 16), 4)
     out = keep(case, streams.join(net, ones, ones, blank=1))
     assert case.check()(out)[:3, ::16].tolist() == [[1, 1], [0, 1], [1, 1]]
 
@@ -160,7 +156,7 @@ def test_a_final_mixer_over_other_rows_keeps_its_own_norm():
     case = Case(("cpu", "float32"))
     net = blocks_of(case, 4, 3)
     give_mixer(case, "first", 64, TINY)
-    residual = activations(case, "residual", case.noise(3, 256), 4)
+    residual = given_rows(case, "residual", case.noise(3, 256), 4)
     mixed = streams.mix(net.within("first"), residual, TINY, EPS)
     fewer = replace(net, rows=replace(net.rows, count=case.given("fewer", [1])))
     streams.mix(fewer.within("first"), streams.inject(net, residual, mixed.x, mixed), TINY, EPS)
@@ -174,8 +170,8 @@ def test_spreading_and_feeding_back(backend, hidden, live):
     case = Case(backend)
     needs_gpu(case, hidden > 1000)
     net, shape = blocks_of(case, 5, live), StreamShape(3, 16)
-    residual = activations(case, "residual", case.noise(live, 3 * hidden), 5)
-    embedding = activations(case, "embedding", case.noise(live, hidden), 5)
+    residual = given_rows(case, "residual", case.noise(live, 3 * hidden), 5)
+    embedding = given_rows(case, "embedding", case.noise(live, hidden), 5)
     weight = case.given("net.hidden", case.noise(hidden, hidden, scale=hidden**-0.5))
     fed = streams.feed_back(net, residual, embedding, shape, "hidden")
     joined = streams.join(net, streams.spread(net, embedding, shape), fed)
