@@ -42,6 +42,7 @@ def product_of(op: Op, buffers: Mapping[str, Buffer]) -> Product:
 def ready_loop(site: Site, shape: Product, tile: ProductTile) -> Constants:
     """The constants of `multiply.j2`. A tall tile of a packed weight gets a launch before it that orders its inputs."""
     dtype, tall = site.buffers["x"].dtype, tile.rows >= tiles.TALL_ROWS
+    wgmma = tall and dtype != "float32" and capability(site.target) // 10 in _WARP_GROUP_MMA
     item_bytes = ITEM_BYTES[site.buffers["weight"].dtype]
     prefetch = tile.prefetch if has_dependent_launch(site.target) else 0
     row_bytes = site["weight"][1] * item_bytes
@@ -61,7 +62,7 @@ def ready_loop(site: Site, shape: Product, tile: ProductTile) -> Constants:
         "tile_stages": tile.stages,
         "slices": shape.slices,
         "abreast": shape.abreast(tile),
-        "regrouped": 1 if tall and capability(site.target) // 10 in _WARP_GROUP_MMA else _REGROUPED[shape.layout],
+        "regrouped": 1 if wgmma else _REGROUPED[shape.layout],
         "streamed": shape.rows <= tile.rows,
         "prefetch_lines": prefetch_lines,
         "line": tiles.LINE_BYTES // item_bytes,

@@ -37,7 +37,7 @@ _SHORT_DOWN, _TALL_DOWN = _Tile(64, 64, warps=4, stages=4), _Tile(128, 128, warp
 _SHORT_UP, _TALL_UP = _Tile(64, 64, warps=4, stages=3), _Tile(128, 128, warps=8, stages=3)
 _FLOAT32_TILE = _Tile(64, 64, warps=8, stages=1)  # for comparisons, not for speed
 _SUM_ROWS = 4
-_LINE_ELEMENTS = 4096  # in a block of whole streams, unless one stream is longer
+_LINE_ELEMENTS = 2048  # in a block of whole streams, unless one stream is longer
 _LINE_ELEMENTS_PER_WARP = 512
 _COLUMN_BLOCK = 1024
 
