@@ -2,7 +2,7 @@
 
 from recipec.codegen.kernel import Constants
 from recipec.codegen.site import Site
-from recipec.schema.buffers import SCALE_COLUMNS, Layout
+from recipec.schema.buffers import SCALE_COLUMNS, Layout, item_columns
 
 
 def layout_of(site: Site) -> Layout:
@@ -11,7 +11,7 @@ def layout_of(site: Site) -> Layout:
 
 def matrix_shape(site: Site) -> tuple[int, int]:
     rows, columns = site["weight"]
-    return rows, columns * (2 if layout_of(site) == "nvfp4" else 1)
+    return rows, columns * item_columns(layout_of(site))
 
 
 def matrix_constants(site: Site) -> Constants:
@@ -19,6 +19,7 @@ def matrix_constants(site: Site) -> Constants:
     scale_count, scale_stride = site["scales"] if "scales" in site.buffers else (1, 0)
     return {
         "layout": layout,
+        "four_bit": item_columns(layout) == 2,
         "inputs": inputs,
         "scale_rows": rows // scale_count,
         "scale_columns": SCALE_COLUMNS.get(layout, inputs),

@@ -22,7 +22,13 @@ _NARROW_PLAIN = (
     2048,
 )  # the most outputs and fewest inputs of a plain weight that is sliced
 _NARROW_PACKED = (64 * _MULTIPROCESSORS, 1024)
-_WEIGHT_BITS: dict[Layout, float] = {"plain": 16, "nvfp4": 4.5, "mxfp8": 8.25, "fp8": 8.25}  # with the scales
+_WEIGHT_BITS: dict[Layout, float] = {
+    "plain": 16,
+    "nvfp4": 4.5,
+    "mxfp4": 4.25,
+    "mxfp8": 8.25,
+    "fp8": 8.25,
+}  # with scales
 
 
 @dataclass(frozen=True)
@@ -211,7 +217,7 @@ def _expert_tile(product: Product) -> ProductTile:
 
 def _short_tile(product: Product, rows: int, columns: int, prefetch: int) -> ProductTile:
     """Many small blocks share a multiprocessor, so that one unpacks while another waits."""
-    deep = product.layout == "nvfp4" and product.inputs % 256 == 0 and rows * columns <= 512
+    deep = product.layout in ("nvfp4", "mxfp4") and product.inputs % 256 == 0 and rows * columns <= 512
     return ProductTile(rows, columns, 256 if deep else SCALED_DEPTH, min(2, columns // 16), 4, prefetch)
 
 

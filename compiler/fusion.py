@@ -83,7 +83,7 @@ class _Fusion:
         users = [self.ops[reader] for reader in self.readers[normed]]
         if at is None or "gated" in self.ops[at].attributes or norm.reads["x"] in self.graph.seams:
             return
-        if any(user.name != "linear" or user.reads["x"] != normed for user in users):
+        if any(user.name != "linear" or user.reads["x"] != normed or "sections" in user.attributes for user in users):
             return
         rows, columns = self.graph[normed].shape
         shape = (-(-columns // SQUARE_GROUP), -(-rows // _SQUARE_ROWS) * _SQUARE_ROWS)
@@ -118,7 +118,7 @@ class _Fusion:
         at = self.writer.get(name)
         if at not in self.ops or self.ops[at].name not in kinds or self.ops[at].writes != {"out": name}:
             return None
-        if "first_column" in self.ops[at].attributes:  # it writes only a band of the columns
+        if self.ops[at].attributes.keys() & {"first_column", "sections"}:  # its kernel counts columns within a part
             return None
         if sole_reader is not None and (self.readers[name] != [sole_reader] or self.graph[name].kind != "scratch"):
             return None

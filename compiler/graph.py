@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from recipec.ops import OPS
 from recipec.ops.registry import Access, OpFunction
-from recipec.schema.buffers import Arena, Buffer, DType, Kind, Layout, aligned
+from recipec.schema.buffers import Arena, Buffer, DType, Kind, Layout, aligned, item_columns
 from recipec.schema.program import Attribute, Op, Phase
 
 
@@ -21,7 +21,7 @@ class Matrix:
     @property
     def shape(self) -> tuple[int, int]:
         rows, columns = self.weight.shape
-        return rows, columns * (2 if self.layout == "nvfp4" else 1)
+        return rows, columns * item_columns(self.layout)
 
     @property
     def operands(self) -> dict[str, Buffer | str | None]:

@@ -18,6 +18,8 @@ from recipec.schema.buffers import Buffer
 _SIGN = 0x80
 _OCTAVE = 8  # E4M3 codes
 _ONE = 0x38  # in E4M3
+_E2M1_SIZE = math.hypot(*E2M1_MAGNITUDES) / math.sqrt(len(E2M1_MAGNITUDES))  # the root mean square of its codes
+_TWO_SCALES = math.sqrt((1 + 2**2) / 2)  # that of 1 and 2
 _CODES = 4 * _OCTAVE  # the magnitudes among which an MXFP8 code is drawn
 
 
@@ -29,8 +31,11 @@ def fill(graph: Graph, weights: Mapping[Matrix, Weight]) -> None:
         elif matrix.factors:
             noise.codes(matrix.weight, 0, 0xFF)
             noise.codes(matrix.scales, _ONE, _OCTAVE - 1)
-            unscaled = math.hypot(*E2M1_MAGNITUDES) / math.sqrt(len(E2M1_MAGNITUDES)) * _e4m3_size(_ONE, _OCTAVE)
+            unscaled = _E2M1_SIZE * _e4m3_size(_ONE, _OCTAVE)
             noise.values(matrix.factors, deviation / unscaled, deviation / unscaled / 10)
+        elif matrix.layout == "mxfp4":  # which has nothing finer than a power of two to tune its deviation with
+            noise.codes(matrix.weight, 0, 0xFF)
+            noise.codes(matrix.scales, 127 + round(math.log2(deviation / _E2M1_SIZE / _TWO_SCALES)), 1)
         else:
             first_code, exponent = _mxfp8_range(deviation)
             noise.codes(matrix.weight, first_code, _SIGN | _CODES - 1)
@@ -72,8 +77,7 @@ def _seed(name: str) -> int:
 def _mxfp8_range(deviation: float) -> tuple[int, int]:
     """The least code, and the lesser of two exponents. Scales are powers of two, so the codes do the fine tuning."""
     logarithms = {
-        code: math.log2(deviation / _e4m3_size(code, _CODES) / math.sqrt((1 + 2**2) / 2))
-        for code in range(_ONE, _ONE + _OCTAVE)
+        code: math.log2(deviation / _e4m3_size(code, _CODES) / _TWO_SCALES) for code in range(_ONE, _ONE + _OCTAVE)
     }
     code = min(logarithms, key=lambda code: abs(logarithms[code] - round(logarithms[code])))
     return code, round(logarithms[code])

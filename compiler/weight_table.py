@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from recipec.schema.buffers import DType
+from recipec.schema.buffers import DType, Layout
 
 Packing = Literal[
     "never",  # its ops read plain values, so it is unpacked if the checkpoint has it packed
@@ -60,6 +60,7 @@ class Weight:
     lookup: bool = False  # a table of which a token reads a few rows, so that it can stay in host memory
     random_mean: float = 0.0  # under `weights: random`, parts are replaced by uniform noise; `plus` is not added
     random_deviation: float = 0.02
+    random_layout: Layout = "plain"  # of that noise, for a family that is only released packed
 
 
 WeightTable = dict[str, Weight]  # by logical name, in the order of use

@@ -1,11 +1,18 @@
 """A mixture of experts. A *pair* is a row and one of its chosen experts; row r's pairs are r * k to r * k + k - 1."""
 
+from collections.abc import Callable
+
 import torch
 
 from recipec.ops import layers, product
 from recipec.ops.registry import In, MaybeIn, Out, op
 
 LEAST_TOTAL = 1e-20  # added to the sum of the chosen probabilities
+
+_SCORINGS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
+    "sigmoid": torch.sigmoid,
+    "sqrtsoftplus": lambda logits: torch.nn.functional.softplus(logits).sqrt(),
+}
 
 
 @op
@@ -19,20 +26,22 @@ def route(
     experts: int,
     renormalized: bool,
     scale: float = 1.0,
+    scoring: str = "sigmoid",
 ) -> None:
     """Each row's likeliest experts, best first, with their probabilities. Ties go to the lower id.
 
     A logit that is NaN or infinite counts as 0. One after the experts' is a shared expert's gate, whose sigmoid
     becomes the last share; without a gate, that share is 1.
 
-    With a `bias`, probabilities are sigmoids and not a softmax, and experts are ranked by their sum with it.
+    With a `bias`, each expert has odds of its own and there is no softmax. They are ranked by their sum with it.
     """
     live, picks = int(count), chosen.shape[1]
     scores = logits[:live].nan_to_num(0.0, 0.0, 0.0)
     own, gate = scores[:, :experts], scores[:, experts:]
-    ranked = own if bias is None else own.sigmoid() + bias
+    odds = own.softmax(1) if bias is None else _SCORINGS[scoring](own)
+    ranked = own if bias is None else odds + bias
     chosen[:live] = best = ranked.sort(dim=1, descending=True, stable=True).indices[:, :picks]
-    odds = (own.softmax(1) if bias is None else own.sigmoid()).gather(1, best)
+    odds = odds.gather(1, best)
     shares[:live, :picks] = scale * (odds / (odds.sum(1, keepdim=True) + LEAST_TOTAL) if renormalized else odds)
     shares[:live, picks:] = gate.sigmoid() if gate.shape[1] else 1
 

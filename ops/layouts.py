@@ -2,6 +2,7 @@
 
 layout  codes, uint8                              scales                                      factors, float32
 nvfp4   [N, K / 2], E2M1, even columns low        uint8 [N, K / 16], E4M3                     [N / g]
+mxfp4   as nvfp4                                  as mxfp8                                    none
 mxfp8   [N, K], E4M3                              uint8 [N, K / 32], 2 ** (byte - 127)        none
 fp8     [N, K], E4M3                              float32 [N / g, ceil(K / 128)], or none     [N / g], or none
 
@@ -11,7 +12,7 @@ Each `g` neighbouring rows share an entry; g follows from the shapes. That lets 
 import torch
 from torch import Tensor
 
-from recipec.schema.buffers import SCALE_COLUMNS
+from recipec.schema.buffers import SCALE_COLUMNS, item_columns
 
 E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
 
@@ -27,7 +28,7 @@ def unpacked(layout: str, weight: Tensor, scales: Tensor | None, factors: Tensor
     codes = weight[rows]
     if layout == "plain":
         return codes.float()
-    values = _looked_up(_E2M1_PAIRS, codes).view(torch.float32) if layout == "nvfp4" else _looked_up(_E4M3, codes)
+    values = _looked_up(_E2M1_PAIRS if item_columns(layout) == 2 else _E4M3, codes).view(torch.float32)
     if scales is not None:
         scale = scales[rows // (len(weight) // len(scales))]
         if layout != "fp8":

@@ -10,11 +10,13 @@ from recipec.schema.records import MAX_WIDTH, Row, Span
 
 
 @op
-def rate_drafts(hidden: In, weight: In, bias: In, rows: In, count: In, confidences: Out, token: MaybeIn = None) -> None:
+def rate_drafts(
+    hidden: In, weight: In, rows: In, count: In, confidences: Out, bias: MaybeIn = None, token: MaybeIn = None
+) -> None:
     """The chance that each row's draft is accepted if those before it are. `weight` is [1, hidden + token columns]."""
     live = int(count)
     x = hidden[:live] if token is None else torch.cat([hidden[:live], token[:live]], dim=1)
-    confidences[rows[:live, Row.CELL]] = (x.float() @ weight[0].float() + bias).sigmoid()
+    confidences[rows[:live, Row.CELL]] = (x.float() @ weight[0].float() + (0 if bias is None else bias)).sigmoid()
 
 
 @op

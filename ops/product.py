@@ -35,6 +35,7 @@ def linear(
     eps: float = 0.0,
     layout: str = "plain",
     first_column: int = 0,
+    sections: int = 1,
 ) -> None:
     """out = gate(x @ weight.T / rms + bias) + residual, in float32 and rounded once. `weight` is [out, in].
 
@@ -44,13 +45,20 @@ def linear(
 
     A band of a matrix fills the columns of `out` from `first_column` on, and takes its part of `bias` from there.
 
+    With `sections`, each equal share of the weight's rows multiplies its own share of `x`. Nothing is folded into that.
+
     A shared expert's last product also sums the mixture: it is weighted by the last of a row's `shares`, and added to
     the `routed` experts' outputs under theirs.
     """
     live = int(count)
     if not live:
         return
-    y = multiplied(x[:live].float(), layout, weight, scales, factors, range(len(weight)))
+    step = len(weight) // sections
+    parts = [
+        multiplied(part, layout, weight, scales, factors, range(index * step, (index + 1) * step))
+        for index, part in enumerate(x[:live].float().chunk(sections, dim=1))
+    ]
+    y = torch.cat(parts, dim=1) if sections > 1 else parts[0]
     if squares is not None:
         y = y * torch.rsqrt(squares[:, :live].sum(0) / x.shape[1] + eps)[:, None]
     if bias is not None:

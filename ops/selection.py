@@ -3,6 +3,9 @@
 A row that stands at position i has (i + 1) // group closed groups. `shift` is as in `ops.attention`. A layer's
 compressed `keys` are [page, PAGE_TOKENS / group, size]. Each lies in the page of its group's last entry, so a full page
 does not depend on what follows it. A row of `chosen` lists as many groups as the budget allows, in ascending order.
+
+A selector may be confined to a row's `candidates`, which are blocks of `block` groups. They are listed like `chosen`,
+and the block of the last closed group is one without being listed. Scores then count only the groups in those blocks.
 """
 
 from collections.abc import Iterator
@@ -97,6 +100,7 @@ def score_groups(
     page_table: In,
     scores: Out,
     weights: MaybeIn = None,
+    candidates: MaybeIn = None,
     *,
     budget: int,
     shift: int,
@@ -106,6 +110,7 @@ def score_groups(
     width: int,
     prompt: bool,
     first_query: int = 0,
+    block: int = 0,
 ) -> None:
     """The sum over heads of relu(query . key) / sqrt(size), for the closed groups of rows that have too many.
 
@@ -124,13 +129,26 @@ def score_groups(
         for from_end, head in enumerate(heads, -len(heads)):
             factor = 1 if weights is None else weights[own, from_end, None].float() * len(heads) ** -0.5
             total += (head @ compressed.T).relu_() * factor
+        if candidates is not None:
+            eligible, closed = _eligible(candidates[own], closed, block)
+            total, groups = total.gather(1, eligible), torch.arange(eligible.shape[1])
         written = scores[index, : len(closed), : len(groups)]
         written.copy_(torch.where((groups < closed[:, None]) & (closed[:, None] > budget), total * size**-0.5, written))
 
 
 @op
 def choose_groups(
-    scores: In, lanes: In, chosen: Out, *, group: int, shift: int, first_lane: int, batch: int, skipped: int
+    scores: In,
+    lanes: In,
+    chosen: Out,
+    candidates: MaybeIn = None,
+    *,
+    group: int,
+    shift: int,
+    first_lane: int,
+    batch: int,
+    skipped: int,
+    block: int = 0,
 ) -> None:
     """The closed groups with the highest `scores`, which are laid out as `score_groups` leaves them.
 
@@ -141,14 +159,33 @@ def choose_groups(
         if closed[-1] <= budget:
             chosen[own] = torch.arange(budget)
             continue
-        groups = torch.arange(int(closed[-1]))
+        eligible = torch.arange(int(closed[-1])).expand(len(closed), -1)
+        if candidates is not None:
+            eligible, closed = _eligible(candidates[own], closed, block)
+        groups = torch.arange(eligible.shape[1])
         values = scores[index, : len(closed), : len(groups)]
         scored = (groups < closed[:, None]) & (closed[:, None] > budget) & ~values.isnan()
         values = torch.where(scored, values, -torch.inf)
         cut = values.topk(budget, sorted=False).values.amin(1, keepdim=True)
         above, tied = values > cut, values == cut
         kept = above | tied & (tied.cumsum(1) <= budget - above.sum(1, keepdim=True))
-        chosen[own] = kept.nonzero()[:, 1].view(-1, budget)
+        chosen[own] = eligible[kept].view(-1, budget)
+
+
+@op
+def score_blocks(
+    scores: In, lanes: In, peaks: Out, *, block: int, budget: int, group: int, first_lane: int, batch: int, skipped: int
+) -> None:
+    """The best score in each block before that of a row's last closed group, for rows that have too many of those.
+
+    To `choose_groups` they are groups of `block` x `group` tokens, with a shift of `group`.
+    """
+    some = lanes[first_lane : first_lane + batch]
+    for index, _, _, earlier in _slabs(some, skipped, scores.shape[1], block * group, group):
+        for row, blocks in enumerate(earlier.tolist()):
+            if blocks > budget:
+                values = scores[index, row, : blocks * block].view(blocks, block)
+                peaks[index, row, :blocks] = torch.where(values.isnan(), -torch.inf, values).amax(1)
 
 
 @op
@@ -210,6 +247,17 @@ def _slabs(lanes: Tensor, skipped: int, width: int, group: int, shift: int) -> I
         if (end := min(length, skipped + width)) > skipped:
             closed = (torch.arange(skipped, end) + position + 1 - shift).clamp(min=0) // group
             yield index, slot, slice(first + skipped, first + end), closed
+
+
+def _eligible(candidates: Tensor, closed: Tensor, block: int) -> tuple[Tensor, Tensor]:
+    """The groups in each row's candidates, [row, place], and how many they are. Later places hold other groups."""
+    earlier = (closed - 1).clamp(min=0) // block
+    listed = earlier.clamp(max=candidates.shape[1])
+    dropped = (earlier - listed) * block
+    places = torch.arange(int((closed - dropped).max()))
+    from_list = candidates[:, (places // block).clamp(max=candidates.shape[1] - 1)] * block + places % block
+    groups = torch.where(places < listed[:, None] * block, from_list, places + dropped[:, None])
+    return groups.clamp(max=int(closed[-1]) - 1), closed - dropped
 
 
 def _key_places(pages: Tensor, groups: Tensor, group: int, shift: int) -> tuple[Tensor, Tensor]:

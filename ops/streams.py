@@ -38,9 +38,11 @@ def spread_rows(x: In, count: In, out: Out, split: MaybeIn = None) -> None:
 
 
 @op
-def average_streams(x: In, count: In, out: Out) -> None:
+def average_streams(x: In, count: In, out: Out, shares: MaybeIn = None) -> None:
+    """Their mean, or their sum under `shares`."""
     live = int(count)
-    out[:live] = torch.unflatten(x[:live].float(), 1, (-1, out.shape[1])).mean(1)
+    streams = torch.unflatten(x[:live].float(), 1, (-1, out.shape[1]))
+    out[:live] = streams.mean(1) if shares is None else (shares[:live, :, None] * streams).sum(1)
 
 
 @op
@@ -107,6 +109,8 @@ def collapse_streams(
     gains: MaybeIn = None,
     blend: MaybeIn = None,
     injected: MaybeOut = None,
+    shares: MaybeIn = None,
+    next_shares: MaybeOut = None,
     *,
     iterations: int,
     sinkhorn_eps: float,
@@ -116,6 +120,8 @@ def collapse_streams(
 
     One product of the whole normed row gives the logits of the weights, the gains and the blend. Each of the three
     has its own `scale`. Given the operands of `inject`, it does that first, as `norm_streams` does.
+
+    Given `next_shares`, the weights go there, and the sum is under `shares`; without those it is the first stream.
     """
     live, streams = int(count), next_gains.shape[1]
     if update is not None and gains is not None and injected is not None:
@@ -123,8 +129,10 @@ def collapse_streams(
         x = injected
     row, sizes = x[:live].float(), torch.tensor([streams, streams, streams**2])
     logits = normalized(row, torch.ones(()), eps) @ weight.float().T * scale.repeat_interleave(sizes) + base
-    shares = logits[:, :streams, None].sigmoid() + sinkhorn_eps
-    out[:live] = normalized((shares * torch.unflatten(row, 1, (streams, -1))).sum(1), norm, eps)
+    reading = logits[:, :streams].sigmoid() + sinkhorn_eps
+    if next_shares is not None:
+        next_shares[:live], reading = reading, torch.eye(1, streams) if shares is None else shares[:live]
+    out[:live] = normalized((reading[:, :, None] * torch.unflatten(row, 1, (streams, -1))).sum(1), norm, eps)
     next_gains[:live] = 2 * logits[:, streams : 2 * streams].sigmoid()
     matrix = torch.unflatten(logits[:, 2 * streams :], 1, (streams, -1)).softmax(2) + sinkhorn_eps
     for turn in range(2 * iterations - 1):  # columns first and last

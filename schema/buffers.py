@@ -10,8 +10,8 @@ DType = Literal["float32", "bfloat16", "int32", "int64", "uint8"]
 ITEM_BYTES: dict[DType, int] = {"float32": 4, "bfloat16": 2, "int32": 4, "int64": 8, "uint8": 1}
 
 # How a matrix is held. `ops.layouts` says what each means.
-Layout = Literal["plain", "nvfp4", "mxfp8", "fp8"]
-SCALE_COLUMNS: dict[Layout, int] = {"nvfp4": 16, "mxfp8": 32, "fp8": 128}  # that share a scale
+Layout = Literal["plain", "nvfp4", "mxfp4", "mxfp8", "fp8"]
+SCALE_COLUMNS: dict[Layout, int] = {"nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "fp8": 128}  # that share a scale
 
 Kind = Literal["weight", "state", "input", "output", "scratch"]
 
@@ -32,6 +32,11 @@ INDEXED_ARENAS: frozenset[Arena] = frozenset({"pages", "slots", "carried"})
 ALIGNMENT = 256  # bytes
 PAGE_TOKENS = 64
 FRAMES = 2
+
+
+def item_columns(layout: str) -> int:
+    """Of a matrix, in one item of its array."""
+    return 2 if layout in ("nvfp4", "mxfp4") else 1
 
 
 def aligned(size: int) -> int:

@@ -20,6 +20,7 @@ def route(site: Site) -> None:
         early=["count", "bias"] if "bias" in site.buffers else ["count"],
         experts=site.op.attributes["experts"],
         scale=site.op.attributes.get("scale", 1.0),
+        scoring=site.op.attributes.get("scoring", "sigmoid"),
         least_total=experts.LEAST_TOTAL,
         renormalized=site.op.attributes["renormalized"],
         picks=picks,

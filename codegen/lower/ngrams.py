@@ -35,7 +35,7 @@ def gate_ngrams(site: Site) -> None:
         site,
         "gate_ngrams",
         columns // (site["key_value"][1] - columns),
-        early=["key_norm", "query_norm", "conv_norm"],
+        early=[name for name in ("key_norm", "query_norm", "conv_norm") if name in site.buffers],
         eps=site.op.attributes["eps"],
         score_floor=ngrams.SCORE_FLOOR,
     )

@@ -20,8 +20,8 @@ _SQUARES_PER_THREAD = 128  # the same limit, for the blocks of a warp or two tha
 _SUM_ROWS = 16
 _ORDER_ROWS = 32
 _WARP_GROUP_MMA = (9, 10)  # the major capabilities whose tall tiles do not use mma.sync
-_REGROUPED = {"plain": 1, "nvfp4": 4, "mxfp8": 4, "fp8": 2}  # half of Triton's kWidth: see `as_operand` in multiply.j2
-_INPUT_MULTIPLE = {"plain": 1, "nvfp4": 16, "mxfp8": 32, "fp8": 4}  # a scale's columns, or a word's
+_REGROUPED = {"plain": 1, "nvfp4": 4, "mxfp4": 4, "mxfp8": 4, "fp8": 2}  # half of Triton's kWidth: see `as_operand`
+_INPUT_MULTIPLE = {"plain": 1, "nvfp4": 16, "mxfp4": 32, "mxfp8": 32, "fp8": 4}  # a scale's columns, or a word's
 
 
 def product_of(op: Op, buffers: Mapping[str, Buffer]) -> Product:
@@ -45,7 +45,7 @@ def ready_loop(site: Site, shape: Product, tile: ProductTile) -> Constants:
     wgmma = tall and dtype != "float32" and capability(site.target) // 10 in _WARP_GROUP_MMA
     item_bytes = ITEM_BYTES[site.buffers["weight"].dtype]
     prefetch = tile.prefetch if has_dependent_launch(site.target) else 0
-    row_bytes = site["weight"][1] * item_bytes
+    row_bytes, input_rows = site["weight"][1] * item_bytes, math.prod(site["x"]) // shape.inputs
     if shape.weight_left:
         prefetch_lines = blocks(min(prefetch, row_bytes) // shape.slices, tiles.LINE_BYTES)
     else:
@@ -55,7 +55,7 @@ def ready_loop(site: Site, shape: Product, tile: ProductTile) -> Constants:
         "outputs": shape.outputs,
         "gated": site.op.attributes.get("gated", False),
         "limit": site.op.attributes.get("limit"),
-        "inputs_per_row": site["x"][0] // shape.rows,
+        "inputs_per_row": input_rows // shape.rows,
         "tile_rows": tile.rows,
         "tile_columns": tile.columns,
         "tile_depth": tile.depth,
@@ -70,8 +70,8 @@ def ready_loop(site: Site, shape: Product, tile: ProductTile) -> Constants:
     if tall and shape.layout != "plain":
         steps = blocks(shape.inputs, tiles.SCALED_DEPTH)
         constants["ordered_columns"] = steps * tiles.SCALED_DEPTH
-        site.reserve("ordered", (site["x"][0], steps * tiles.SCALED_DEPTH), dtype)
-        grid = [blocks(site["x"][0], _ORDER_ROWS), steps]
+        site.reserve("ordered", (input_rows, steps * tiles.SCALED_DEPTH), dtype)
+        grid = [blocks(input_rows, _ORDER_ROWS), steps]
         site.launch("order_inputs", grid, constants | {"tile_rows": _ORDER_ROWS, "slices": 1})
     return constants
 
@@ -97,12 +97,12 @@ def linear(site: Site) -> None:
     if "out_squares" in site.buffers:
         square_rows = site["out_squares"][1]
     constants = ready_loop(site, shape, tile) | (routed_constants(site) if "routed" in site.buffers else {})
-    row_tiles = blocks(shape.rows, tile.rows)
+    row_tiles, sections = blocks(shape.rows, tile.rows), int(site.op.attributes.get("sections", 1))
     group = math.gcd(row_tiles, _ROW_TILE_GROUP) if row_tiles > _ROW_TILE_GROUP else row_tiles
     site.launch(
         "linear",
-        [group, blocks(shape.outputs, tile.columns), row_tiles // group],
-        constants,
+        [group, sections * blocks(shape.outputs // sections, tile.columns), row_tiles // group],
+        constants | {"sections": sections, "outputs": shape.outputs // sections},
         warps=tile.warps,
         stages=tile.stages,
         contract=False,  # whether an epilogue is contracted could differ from tile to tile

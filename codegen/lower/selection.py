@@ -15,6 +15,7 @@ _SCORE_STAGES = 3
 # Blocks stride over a row's groups, so a short text in a long context leaves few of them idle.
 _SCORE_BLOCKS = 512
 _SCORE_SPLITS = (32, 256)  # of one row's groups: the fewest and the most
+_PEAK_BLOCKS = 256  # of groups, to a tile
 
 # Scores to a tile, and warps. A round has a block to a row and little else to run; the choice is exact with any tile.
 _ROUND_CHOICE = (4096, 16)
@@ -58,15 +59,17 @@ def score_groups(site: Site) -> None:
     batch, width, groups = site["scores"]
     first_query, prompt = int(site.op.attributes.get("first_query", 0)), site.op.attributes["prompt"]
     heads, dtype = (site["queries"][1] - first_query) // size, site.buffers["keys"].dtype
-    tile_heads = max(2, power_of_two(heads))  # a product needs 16 columns
-    most_tokens = max(1, _SCORED_PAIRS // tile_heads)
+    confined = "candidates" in site.buffers  # so rows do not share their keys
+    tile_heads = max(16 if confined else 2, power_of_two(heads))  # a product needs 16 columns
+    most_tokens = 1 if confined else max(1, _SCORED_PAIRS // tile_heads)
     tile_tokens = most_tokens if prompt and dtype != "float32" else min(MAX_WIDTH, most_tokens)
     token_tiles, (fewest, most) = blocks(width, tile_tokens), _SCORE_SPLITS
     splits = min(max(fewest, _SCORE_BLOCKS // (batch * token_tiles)), most, blocks(groups, _SCORED_GROUPS))
     site.launch(
         "score_groups",
         [splits, token_tiles, batch],
-        attention.prefetch_constants(site, "keys", size, wanted=not prompt),
+        attention.prefetch_constants(site, "keys", size, wanted=not (prompt or confined)),
+        _candidate_constants(site),
         stages=1 if dtype == "float32" else _SCORE_STAGES,
         early=["lanes", "page_table"],
         scalars=site.integers("first_lane", "skipped", "width"),
@@ -96,6 +99,7 @@ def choose_groups(site: Site) -> None:
     site.launch(
         "choose_groups",
         [width, batch],
+        _candidate_constants(site),
         warps=warps,
         early=["lanes"],
         scalars=site.integers("first_lane", "skipped"),
@@ -105,6 +109,28 @@ def choose_groups(site: Site) -> None:
         budget=budget,
         tile=tile,
     )
+
+
+@lowers(ops.score_blocks)
+def score_blocks(site: Site) -> None:
+    (batch, width, groups), count = site["scores"], site["peaks"][2]
+    site.launch(
+        "score_blocks",
+        [min(blocks(count, _PEAK_BLOCKS), _SCORE_SPLITS[0]), width, batch],
+        dict(site.integers("block", "budget", "group")),
+        early=["lanes"],
+        scalars=site.integers("first_lane", "skipped"),
+        groups=groups,
+        blocks=count,
+        tile=_PEAK_BLOCKS,
+    )
+
+
+def _candidate_constants(site: Site) -> Constants:
+    """For `candidates.j2`."""
+    if "candidates" not in site.buffers:
+        return {}
+    return {"block": site.op.attributes["block"], "listed_blocks": site["candidates"][1]}
 
 
 @lowers(ops.sparse_attention)

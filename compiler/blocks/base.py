@@ -45,6 +45,11 @@ class Blocks:
         self.multiply(x, weight, out, bias=self.weight_if_any(f"{weight}_bias"))
         return out
 
+    def linear_in_sections(self, x: Buffer, weight: str, sections: int) -> Buffer:
+        """A block-diagonal product. The weight, which may be packed, holds the blocks one below another."""
+        (matrix,) = self.bands(weight)
+        return self.apply(ops.product.linear, weight, matrix.shape[0], x=x, **matrix.operands, sections=sections)
+
     def linear_by_head(
         self, x: Buffer, weight: str, heads: int, first_input: int = 0, transposed: bool = False
     ) -> Buffer:

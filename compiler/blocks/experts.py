@@ -38,6 +38,7 @@ def _route(layer: Blocks, x: Buffer, shape: ExpertShape) -> tuple[Buffer, Buffer
         renormalized=shape.renormalized,
         bias=layer.weight("preference") if shape.biased else None,
         scale=shape.scale,
+        scoring=shape.scoring if shape.biased else None,
     )
     return chosen, shares
 

@@ -13,6 +13,7 @@ class Mixed:
     x: Buffer  # [rows, hidden]: the block's input
     gains: Buffer | None  # float32 [rows, streams]; a final mixer has none
     blend: Buffer | None = None  # float32 [rows, streams * streams]
+    shares: Buffer | None = None  # float32 [rows, streams]: those that are carried to the next block
 
 
 def spread(net: Blocks, x: Buffer, shape: StreamShape | BlendShape) -> Buffer:
@@ -33,9 +34,10 @@ def mix(net: Blocks, residual: Buffer, shape: StreamShape, eps: float) -> Mixed:
     return Mixed(x, gains)
 
 
-def collapse(net: Blocks, residual: Buffer, shape: BlendShape, eps: float) -> Mixed:
+def collapse(net: Blocks, residual: Buffer, shape: BlendShape, eps: float, shares: Buffer | None = None) -> Mixed:
     """Reads the weights `weight`, `base` and `scale`, and the block's own `norm`."""
     gains, blend = net.scratch("gains", shape.streams, "float32"), net.scratch("blend", shape.streams**2, "float32")
+    next_shares = net.scratch("shares", shape.streams, "float32") if shape.carried else None
     x = net.apply(
         ops.streams.collapse_streams,
         "collapsed",
@@ -44,15 +46,17 @@ def collapse(net: Blocks, residual: Buffer, shape: BlendShape, eps: float) -> Mi
         **{name: net.weight(name) for name in ("weight", "base", "scale", "norm")},
         next_gains=gains,
         next_blend=blend,
+        shares=shares,
+        next_shares=next_shares,
         iterations=shape.iterations,
         sinkhorn_eps=shape.eps,
         eps=eps,
     )
-    return Mixed(x, gains, blend)
+    return Mixed(x, gains, blend, next_shares)
 
 
-def average(net: Blocks, residual: Buffer, shape: BlendShape) -> Buffer:
-    return net.apply(ops.streams.average_streams, "mean", residual.shape[1] // shape.streams, x=residual)
+def average(net: Blocks, residual: Buffer, shape: BlendShape, shares: Buffer | None = None) -> Buffer:
+    return net.apply(ops.streams.average_streams, "mean", residual.shape[1] // shape.streams, x=residual, shares=shares)
 
 
 def inject(net: Blocks, residual: Buffer, y: Buffer, mixed: Mixed) -> Buffer:

@@ -10,7 +10,7 @@ from recipec.compiler.formats.sources import BLOCK, Piece, Pieces, Source, stret
 from recipec.compiler.splits import column_split, rank_columns
 from recipec.compiler.weight_table import Weight, WeightTable
 from recipec.compiler.wording import listed
-from recipec.schema.buffers import SCALE_COLUMNS, DType, Layout
+from recipec.schema.buffers import SCALE_COLUMNS, DType, Layout, item_columns
 from recipec.schema.errors import CheckpointError
 from recipec.schema.manifest import RANK_COUNTS
 from recipec.schema.shards import StoredTensor
@@ -50,7 +50,7 @@ class Band:
         if self.layout == "plain":
             return {"weight": Array(self.name, self.weight.dtype or bundle_dtype, self.shape)}
         rows, columns = self.shape
-        codes = (rows, columns // 2 if self.layout == "nvfp4" else columns)
+        codes = (rows, columns // item_columns(self.layout))
         arrays: dict[Operand, Array] = {"weight": Array(self.name, "uint8", codes)}
         if self.scale_rows:
             shape = (rows // self.scale_rows, -(-columns // SCALE_COLUMNS[self.layout]))
@@ -66,7 +66,7 @@ Bands = dict[str, tuple[Band, ...]]  # by logical name
 def choose_bands(
     weights: WeightTable, pieces: Pieces | None, quantize: Quantize | None, label: str = "", ranks: int = 1
 ) -> Bands:
-    """Whole bands that can be split between `ranks`. Without `pieces`, the checkpoint counts as having none packed."""
+    """Whole bands that can be split between `ranks`. Without `pieces`, the weights are random."""
     has_bulk = any(weight.packing == "bulk" for weight in weights.values())
     bands = {}
     for name, weight in weights.items():
@@ -74,16 +74,20 @@ def choose_bands(
         if weight.packing != "never" and any(piece.source.layout != "plain" for piece in own):
             bands[name] = _as_stored(name, weight, own, label)
         else:
-            bands[name] = (_from_values(name, weight, own, _asked_layout(weight, quantize, has_bulk, ranks)),)
+            layout = _asked_layout(weight, quantize, has_bulk) or ("plain" if pieces else weight.random_layout)
+            bands[name] = (_from_values(name, weight, own, layout if _fits(weight, layout, ranks) else "plain"),)
     _refuse_cut_scales(bands, ranks, label)
     return bands
 
 
-def _asked_layout(weight: Weight, quantize: Quantize | None, has_bulk: bool, ranks: int) -> Layout:
+def _asked_layout(weight: Weight, quantize: Quantize | None, has_bulk: bool) -> Layout | None:
     if not quantize or weight.packing not in ("projection", "bulk"):
-        return "plain"
-    layout: Layout = "nvfp4" if quantize == "nvfp4" and (weight.packing == "bulk" or not has_bulk) else "mxfp8"
-    return "plain" if weight.shape[-1] % SCALE_COLUMNS[layout] or _cuts_scales(weight, layout, ranks) else layout
+        return None
+    return "nvfp4" if quantize == "nvfp4" and (weight.packing == "bulk" or not has_bulk) else "mxfp8"
+
+
+def _fits(weight: Weight, layout: Layout, ranks: int) -> bool:
+    return layout == "plain" or not (weight.shape[-1] % SCALE_COLUMNS[layout] or _cuts_scales(weight, layout, ranks))
 
 
 def _cuts_scales(weight: Weight, layout: Layout, ranks: int) -> bool:

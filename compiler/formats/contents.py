@@ -12,7 +12,7 @@ from recipec.compiler.formats import quantizer
 from recipec.compiler.formats.bands import Band, Operand
 from recipec.compiler.formats.reader import Packed, Reader
 from recipec.compiler.formats.sources import Piece
-from recipec.schema.buffers import SCALE_COLUMNS, DType
+from recipec.schema.buffers import SCALE_COLUMNS, DType, item_columns
 
 SLICE_BYTES = 2**24  # read at a time by each thread
 _COMPUTED_SHARE = 16  # rows that are packed or unpacked come in smaller slices, whose float32 copies stay in cache
@@ -55,7 +55,7 @@ def _packed(band: Band, reader: Reader, piece: Piece, rows: range) -> Iterator[P
     if reader.source.layout != "plain":
         for weight, scales, factors in map(reader.packed, _cuts(reader, rows, computed=False)):
             own_scales = None if scales is None else _own_columns(band, scales, SCALE_COLUMNS[band.layout])
-            yield Packed(_own_columns(band, weight, 2 if band.layout == "nvfp4" else 1), own_scales, factors)
+            yield Packed(_own_columns(band, weight, item_columns(band.layout)), own_scales, factors)
         return
     parts = (_own_columns(band, reader.values(cut)).float().contiguous() for cut in _cuts(reader, rows, computed=True))
     if band.layout == "nvfp4":

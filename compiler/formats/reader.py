@@ -20,14 +20,15 @@ _TORCH_DTYPES = {
     "F32": torch.float32,
     "F8_E4M3": torch.uint8,
     "F8_E8M0": torch.uint8,
+    "I8": torch.uint8,
     "I32": torch.int32,
     "I64": torch.int64,
     "U8": torch.uint8,
     "U16": torch.uint16,
     "U32": torch.uint32,
 }
-# The largest scale byte, and what those above it are. Kernels could not unpack with a larger MXFP8 scale.
-_SCALE_LIMITS = {"nvfp4": (0x7E, "negative"), "mxfp8": (127 + 15, "above 2 ** 15")}
+# The largest scale byte, and what those above it are. Kernels could not unpack with a larger power of two.
+_SCALE_LIMITS = {"nvfp4": (0x7E, "negative"), "mxfp4": (127 + 9, "above 2 ** 9"), "mxfp8": (127 + 15, "above 2 ** 15")}
 
 
 class Packed(NamedTuple):
@@ -61,11 +62,18 @@ class Reader:
         if source.layout == "fp8":
             numbers, matrix_rows = torch.arange(rows.start, rows.stop), source.rows // source.matrices
             return self._block_scales[numbers // matrix_rows, numbers % matrix_rows // BLOCK]
-        scales = self._decoded[rows.start : rows.stop] if source.encoding else self._rows_of(source.scales[0], rows)
+        scales = self._decoded[rows.start : rows.stop] if source.encoding else self._scale_bytes(rows)
         largest, fault = _SCALE_LIMITS[source.layout]
         if scales.numpy().max() > largest:
             raise self._damage(f"a scale is {fault} or not a number")
         return scales
+
+    def _scale_bytes(self, rows: range) -> Tensor:
+        """Each row gets a copy of those that it shares."""
+        stored, shared = self.source.scales[0], self.source.scale_rows
+        if shared == 1:
+            return self._rows_of(stored, rows)
+        return _read(stored, 0, stored.size).view(stored.shape)[torch.arange(rows.start, rows.stop) // shared]
 
     @cached_property
     def _block_scales(self) -> Tensor:

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from recipec.compiler.formats import csf
 from recipec.compiler.weight_table import Part, Weight, WeightTable
 from recipec.compiler.wording import listed
-from recipec.schema.buffers import SCALE_COLUMNS, Layout
+from recipec.schema.buffers import SCALE_COLUMNS, Layout, item_columns
 from recipec.schema.errors import CheckpointError
 from recipec.schema.shards import StoredTensor
 
 BLOCK = SCALE_COLUMNS["fp8"]  # block FP8 has one scale to a square of this side
 SOURCE_ITEM_BYTES = {
-    **dict.fromkeys(("U8", "F8_E4M3", "F8_E8M0"), 1),
+    **dict.fromkeys(("U8", "I8", "F8_E4M3", "F8_E8M0"), 1),
     **dict.fromkeys(("BF16", "F16", "U16"), 2),
     **dict.fromkeys(("F32", "I32", "U32"), 4),
     "I64": 8,
@@ -39,6 +39,7 @@ class Source:
     layout: Layout = "plain"
     scales: tuple[StoredTensor, ...] = ()  # one tensor, or the streams of `encoding`
     encoding: str | None = None
+    scale_rows: int = 1  # that share a row of one-byte scales
     matrices: int = 1
     factors: StoredTensor | None = None  # each belongs to an equal share of the rows
     divides: bool = False  # the stored factors are divisors
@@ -127,6 +128,8 @@ class _Finder:
         if integer or data.dtype in _FLOATS or not (fused or len(part.shape) == 2):
             self._take(name, _INTEGERS if integer else _FLOATS, [part.shape])
             return source
+        if not fused and (scales := f"{_module(part.name)}.scale") in self._tensors:
+            return self._microscaled(source, name, scales)
         stems = [part.name, f"{part.name}_weight"] if fused else [part.name]
         if weight.lookup:
             stems.append(f"{_module(_module(part.name))}.weight")  # a table's shards may share one scale
@@ -134,6 +137,14 @@ class _Finder:
             return self._nvfp4(source, name, part.shape, stems)
         self._take(name, (*_FLOATS, "F8_E4M3", "U8"), [part.shape])
         return self._fp8(source, part.shape, stems)
+
+    def _microscaled(self, source: Source, name: str, scales: str) -> Source:
+        """DeepSeek's own form: a power of two to each 32 columns of one row, or to each square of that side."""
+        layout: Layout = "mxfp4" if source.data.dtype in ("I8", "U8") else "mxfp8"
+        self._take(name, (*_FLOATS, "F8_E4M3", "I8", "U8"), [(source.rows, source.columns // item_columns(layout))])
+        across, side = self._scale_columns(source, layout), SCALE_COLUMNS[layout]
+        found = self._take(scales, ["F8_E8M0"], [(source.rows, across), (-(-source.rows // side), across)])
+        return replace(source, layout=layout, scales=(found,), scale_rows=1 if found.shape[0] == source.rows else side)
 
     def _nvfp4(self, source: Source, name: str, shape: tuple[int, ...], stems: list[str]) -> Source:
         self._take(name, ["U8"], [(*shape[:-1], source.columns // 2)])

@@ -71,8 +71,9 @@ class ExpertShape:
     width: int
     shared_width: int  # 0: no shared expert
     renormalized: bool  # the chosen experts' probabilities are scaled to sum to 1
-    biased: bool = False  # scores are sigmoids, the choice adds a bias to them, and a shared expert has no gate
+    biased: bool = False  # scores take no softmax, the choice adds a bias to them, and a shared expert has no gate
     scale: float = 1.0  # of the chosen experts' shares
+    scoring: Literal["sigmoid", "sqrtsoftplus"] = "sigmoid"  # if it is biased
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,7 @@ class BlendShape:
     streams: int
     iterations: int  # of Sinkhorn's scaling
     eps: float
+    carried: bool = False  # a block reads the streams by the shares that the block before it worked out
 
 
 @dataclass(frozen=True)

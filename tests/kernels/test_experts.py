@@ -133,9 +133,10 @@ def test_a_row_has_the_same_bits_sorted_or_not(backend, kind):
 
 
 @pytest.mark.parametrize(
-    ("experts", "picks", "renormalized", "biased"), [(6, 3, False, False), (512, 10, True, False), (288, 8, True, True)]
+    ("experts", "picks", "renormalized", "scoring"),
+    [(6, 3, False, None), (512, 10, True, None), (288, 8, True, "sigmoid"), (384, 6, True, "sqrtsoftplus")],
 )
-def test_routing_breaks_ties_and_survives_nan(backend, experts, picks, renormalized, biased):
+def test_routing_breaks_ties_and_survives_nan(backend, experts, picks, renormalized, scoring):
     case = Case(backend)
     logits = case.noise(6, experts + 1) - 10
     logits[0] = torch.nan
@@ -151,7 +152,8 @@ def test_routing_breaks_ties_and_survives_nan(backend, experts, picks, renormali
         shares=shares,
         experts=experts,
         renormalized=renormalized,
-        bias=case.given("bias", torch.full((experts,), -1e-9), dtype="float32") if biased else None,
+        bias=case.given("bias", torch.full((experts,), -1e-9), dtype="float32") if scoring else None,
+        scoring=scoring,
     )
     view = case.check()
     assert view(chosen)[:3, :3].tolist() == [[0, 1, 2], [2, 3, 5], [0, 1, 2]]

@@ -16,10 +16,11 @@ from recipec.compiler.rows import Rows
 from recipec.ops.layouts import SCALE_COLUMNS
 from recipec.schema.errors import RecipeError
 from recipec.schema.targets import SHARED_KIB
-from tests.kernels.rig import Case
+from tests.kernels.rig import Case, assert_agree
 from tests.kernels.test_layers import needs_gpu
+from tests.kernels.test_rings import keep
 
-FORMATS = ["nvfp4", "mxfp8", "fp8 blocks", "fp8 rows"]
+FORMATS = ["nvfp4", "mxfp4", "mxfp8", "fp8 blocks", "fp8 rows"]
 BYTES = np.arange(256)
 
 
@@ -59,6 +60,9 @@ def random_matrix(case, name, kind, rows, columns, unit_rows=None):
     if layout == "nvfp4":
         codes, scales = given_bytes("codes", 0, 256, rows, columns // 2), given_bytes("scales", 40, 60, rows, runs)
         return Matrix(codes, layout, scales, given_floats("factors", size / 2, units))
+    if layout == "mxfp4":
+        codes, middle = given_bytes("codes", 0, 256, rows, columns // 2), 127 + round(np.log2(size / 3))
+        return Matrix(codes, layout, given_bytes("scales", middle - 2, middle + 2, rows, runs))
     values = case.noise(rows, columns, scale=16).to(torch.float8_e4m3fn).view(torch.uint8)
     codes = case.given(f"{name}.codes", values, dtype="uint8")
     if layout == "mxfp8":
@@ -80,13 +84,21 @@ def every_code_and_scale(layout):
         nibbles = (np.arange(32) + np.arange(32) // 16 * 5 + finite[:, None]) % 16
         values = small_float(nibbles, 2, 1) * small_float(finite, 4, 3)[:, None]
         return nibbles[:, 0::2] + 16 * nibbles[:, 1::2], finite[:, None].repeat(2, 1), values
+    if layout == "mxfp4":
+        exponents = np.arange(19, 137, 3)[:, None]
+        nibbles = (np.arange(32) + np.arange(32) // 16 * 5 + exponents) % 16
+        return (
+            nibbles[:, 0::2] + 16 * nibbles[:, 1::2],
+            exponents,
+            small_float(nibbles, 2, 1) * 2.0 ** (exponents - 127),
+        )
     exponents = np.arange(19, 143, 3) if layout == "mxfp8" else np.full(4, 127)
     codes = np.stack([np.roll(np.resize(finite, 256), row) for row in range(len(exponents))])
     scales = exponents[:, None].repeat(8, 1) if layout == "mxfp8" else None
     return codes, scales, small_float(codes, 4, 3) * 2.0 ** (exponents[:, None] - 127)
 
 
-@pytest.mark.parametrize("layout", ["nvfp4", "mxfp8", "fp8"])
+@pytest.mark.parametrize("layout", ["nvfp4", "mxfp4", "mxfp8", "fp8"])
 def test_every_code_is_multiplied_exactly(backend, layout):
     codes, scales, values = every_code_and_scale(layout)
     case, columns = Case(backend), values.shape[1]
@@ -175,6 +187,28 @@ def test_a_narrow_product_in_slices(backend, kind, inputs, slices):
         x = given_rows(case, f"x {capacity}", case.noise(3, inputs), capacity)
         rows_of(case, capacity, 3).logits(x, "weight", f"out {capacity}")
     case.check()
+
+
+@pytest.mark.parametrize(
+    ("kind", "capacity", "sections", "outputs", "inputs"),
+    [
+        ("plain", 4, 3, 20, 32),
+        ("mxfp8", 4, 3, 20, 96),
+        ("mxfp8", 40, 2, 40, 32),
+        ("mxfp8", 8, 8, 1024, 4096),
+        ("mxfp8", 516, 2, 1024, 4096),
+    ],
+)
+def test_each_section_multiplies_its_own_inputs(backend, kind, capacity, sections, outputs, inputs):
+    case = Case(backend)
+    needs_gpu(case, inputs > 100)
+    declare(case, "weight", kind, sections * outputs, inputs)
+    x, net = case.noise(3, sections * inputs), rows_of(case, capacity, 3)
+    rows = given_rows(case, "x", x, capacity)
+    last = net.logits(given_rows(case, "last x", x[:, -inputs:], capacity), "weight", "last")
+    out = keep(case, net.linear_in_sections(rows, "weight", sections))
+    view = case.check()
+    assert_agree(view(out)[:3, -outputs:], view(last)[:3, -outputs:], case.dtype, "the last section")
 
 
 def test_bands_fill_their_own_columns_and_take_no_epilogue(backend):
