@@ -6,7 +6,7 @@ from typing import Protocol
 from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.selection import Selection
 from recipec.compiler.graph import Graph
-from recipec.compiler.models import Model, decoder, glm, qwen38
+from recipec.compiler.models import Model, decoder, deepseek, glm, qwen38
 from recipec.compiler.models.config import DecoderConfig, Layer
 from recipec.compiler.models.layers import TokenMixers
 from recipec.compiler.rows import Rows
@@ -21,6 +21,10 @@ class Forward(Protocol):
 
     def head(self, net: Blocks, config: DecoderConfig, x: Buffer, result: str | None, /) -> Buffer:
         """From there to logits."""
+
+
+class MtpForward(Forward, Protocol):
+    """That of a family which may have an MTP layer."""
 
     def feedback(self, net: Blocks, config: DecoderConfig, x: Buffer, /) -> Buffer:
         """From there to what the MTP layer is fed."""
@@ -46,7 +50,7 @@ class Network:
         return self._forward.head(self._net(graph, rows), self.model.config, x, result)
 
     def feedback(self, graph: Graph, rows: Rows, x: Buffer) -> Buffer:
-        return self._forward.feedback(self._net(graph, rows), self.model.config, x)
+        return self._mtp_forward.feedback(self._net(graph, rows), self.model.config, x)
 
     @property
     def feedback_width(self) -> int:
@@ -60,13 +64,17 @@ class Network:
         net, config = self._net(graph, rows), self.model.config
         assert config.mtp
         mixers = TokenMixers(net.within("mtp"), config, [config.mtp], shift=1, reused=reused)
-        return self._forward.mtp_body(net, config, config.mtp, mixers, fed), mixers.selection
+        return self._mtp_forward.mtp_body(net, config, config.mtp, mixers, fed), mixers.selection
 
     def mtp_head(self, graph: Graph, rows: Rows, fed: Buffer) -> Buffer:
-        return self._forward.mtp_head(self._net(graph, rows), self.model.config, fed)
+        return self._mtp_forward.mtp_head(self._net(graph, rows), self.model.config, fed)
 
     @property
     def _forward(self) -> Forward:
+        return deepseek if self.model.config.windowed else self._mtp_forward
+
+    @property
+    def _mtp_forward(self) -> MtpForward:
         if self.model.config.streams:
             return qwen38
         if self.model.config.blending:

@@ -6,27 +6,39 @@ from recipec.compiler.models import read_config
 from recipec.compiler.recipe import Drafter
 from recipec.compiler.recipe_yaml import Origin
 from recipec.compiler.spec import ModelSpec
+from recipec.schema.records import MAX_WIDTH
 
 _LAYER_COUNTS = ("mtp_num_hidden_layers", "num_nextn_predict_layers")
+_LAYERS = {"mtp": "MTP layer", "dspark": "DSpark layers"}
 
 
 def settle_drafter(drafter: Drafter, target: ModelSpec, checkpoint: Checkpoint | None, origin: Origin) -> Drafter:
-    asked = "kind" in drafter.model_fields_set
-    if asked and drafter.kind != "mtp":
+    asked = drafter.kind if "kind" in drafter.model_fields_set else None
+    if drafter.block_size and (asked != "dspark" or drafter.has_model):
+        complaint = (
+            "is set, but the drafter is not the target's own dspark; one that is stored apart has it in its config"
+        )
+        raise origin.error(("drafter", "block_size"), complaint)
+    if asked and (asked not in _LAYERS or drafter.has_model):
         return drafter
     config = read_config(target)
-    if not config.recurrent:
-        lack = "this family has no MTP layer"
+    kind = "dspark" if config.windowed else "mtp"
+    if not config.recurrent or asked not in (None, kind):
+        lack = f"this family has no {_LAYERS[asked or kind]}"
     elif checkpoint and not target.random_weights:
         # Not by the config: Qwen3-Next's does not mention the layer, and fine-tuning drops it but keeps the mention.
         stored = any(name.startswith(config.mtp_prefix) for name in tensor_names(checkpoint))
         lack = "" if stored else f"{checkpoint.files.label} has no {config.mtp_prefix}* tensors"
     else:
-        lack = "" if asked or any(map(target.config.get, _LAYER_COUNTS)) else "its config names no MTP layer"
+        lack = "" if asked or any(map(target.config.get, _LAYER_COUNTS)) else "its config names none"
     if lack and asked:
-        raise origin.error(("drafter", "kind"), f"is mtp, but {lack}; use copy or draft_model")
+        advice = "use copy or draft_model" if asked == "mtp" else "give drafter.checkpoint, or use copy"
+        raise origin.error(("drafter", "kind"), f"is {asked}, but {lack}; {advice}")
     if lack:
         return drafter
-    defaults = {"copies": True, "reuse_selection": bool(target.config.get("index_share_for_mtp_iteration"))}
-    unset = {key: value for key, value in defaults.items() if getattr(drafter, key) is None}
-    return drafter.model_copy(update={"kind": "mtp"} | unset)
+    defaults: dict[str, dict[str, int]] = {
+        "mtp": {"copies": True, "reuse_selection": bool(target.config.get("index_share_for_mtp_iteration"))},
+        "dspark": {"block_size": MAX_WIDTH - 1},
+    }
+    unset = {key: value for key, value in defaults[kind].items() if getattr(drafter, key) is None}
+    return drafter.model_copy(update={"kind": kind} | unset)

@@ -16,6 +16,7 @@ from recipec.compiler.drafters.dspark import BlockDrafter
 from recipec.compiler.drafters.eagle3 import Eagle3Drafter
 from recipec.compiler.drafters.mtp import MtpDrafter
 from recipec.compiler.drafters.standalone import Attachment
+from recipec.compiler.drafters.window_backbone import WindowBackbone
 from recipec.compiler.formats.bands import Band, Bands, choose_bands
 from recipec.compiler.formats.shares import rank_bands
 from recipec.compiler.graph import Graph, Matrix, Storage
@@ -91,12 +92,15 @@ def trace(spec: Spec) -> tuple[Storage, dict[Entry, Graph]]:
 def _drafter(spec: Spec, networks: Mapping[str, Network]) -> Drafter:
     if spec.mtp:
         return MtpDrafter(networks["target"], spec.mtp)
+    target = networks["target"].model
+    if dspark := target.config.dspark:
+        return BlockDrafter(WindowBackbone(target, dspark), dspark.block, f"{target.role}.mtp")
     if "drafter" not in networks:
         return CopyDrafter()
     model = networks["drafter"].model
     if not (own := model.standalone):
         return ModelDrafter(networks["drafter"])
-    attachment = Attachment(networks["target"].model, own)
+    attachment = Attachment(target, own)
     if isinstance(own.shape, Eagle3Shape):
         return Eagle3Drafter(model.config, own.shape, attachment)
     return BlockDrafter(DenseBackbone(model.config, attachment), own.shape)

@@ -21,6 +21,7 @@ MAX_CONTEXT = 2**24
 MAX_PREFILL = 16_384
 MAX_SPECULATIVE_TOKENS = MAX_CONCURRENCY * MAX_WIDTH
 
+CacheRounding = Literal["model", "none"]
 DrafterKind = Literal["none", "copy", "draft_model", "mtp", "eagle3", "dflash", "dspark"]
 Placement = Literal["gpu", "host"]
 Precision = Literal["auto", "float32", "bfloat16"]
@@ -61,6 +62,7 @@ class ModelSource(_Section):
 class TargetModel(ModelSource):
     dtype: Annotated[Precision, choice(*get_args(Precision), aliases={"fp32": "float32", "bf16": "bfloat16"})] = "auto"
     lookup_tables: Annotated[Placement, choice(*get_args(Placement), aliases={"cpu": "host"})] = "gpu"
+    cache_rounding: Annotated[CacheRounding, choice(*get_args(CacheRounding))] = "model"
 
 
 class Drafter(ModelSource):
@@ -70,9 +72,13 @@ class Drafter(ModelSource):
     steps: Annotated[int, count(1, MAX_WIDTH - 1)] | None = None
     copies: bool | None = None
     reuse_selection: bool | None = None
+    # Of the dspark kind, if the target's checkpoint holds it.
+    block_size: Annotated[int, count(1, MAX_WIDTH - 1)] | None = None
 
     @property
     def has_model(self) -> bool:
+        if self.kind == "dspark":
+            return bool(self.checkpoint or self.config)
         return self.kind not in ("none", "copy", "mtp")
 
     @model_validator(mode="before")
@@ -84,6 +90,8 @@ class Drafter(ModelSource):
             return {"kind": "draft_model"} | fields
         if isinstance(fields, dict) and any(fields.get(key) is not None for key in _MTP_KEYS):
             return {"kind": "mtp"} | fields
+        if isinstance(fields, dict) and fields.get("block_size") is not None:
+            return {"kind": "dspark"} | fields
         return fields
 
 

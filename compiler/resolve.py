@@ -8,6 +8,7 @@ from recipec.compiler.catalog import build_catalog, prefill_buckets, settle_shap
 from recipec.compiler.checkpoint import CONFIG_FILE, Checkpoint, open_checkpoint
 from recipec.compiler.checkpoint_text import GENERATION_FILE, Text, eos_token_ids, read_text, sampling_defaults
 from recipec.compiler.models import CONFIG_KEYS, Model, open_model
+from recipec.compiler.models.engram import with_token_classes
 from recipec.compiler.models.published import flattened
 from recipec.compiler.models.standalone_config import lifted
 from recipec.compiler.own_drafter import settle_drafter
@@ -19,7 +20,7 @@ from recipec.compiler.standalone_drafter import check_packing, settle_kind, sett
 from recipec.compiler.wording import closest, listed, shown
 from recipec.schema.buffers import DType
 from recipec.schema.errors import CheckpointError, RecipeError
-from recipec.schema.manifest import Serving
+from recipec.schema.manifest import TOKENIZER_FILE, Serving
 from recipec.schema.records import MAX_STOP_TOKENS, MAX_WIDTH
 from recipec.schema.targets import CPU, TARGETS
 
@@ -67,11 +68,16 @@ def resolve(
     if recipe.drafter.has_model:
         kind, drafter = _open_drafter(recipe_file, target_spec, reporter)
         recipe = recipe.model_copy(update={"drafter": recipe.drafter.model_copy(update={"kind": kind})})
-        recipe = settle_widths(recipe, drafter.model, draft_tokens, origin)
-    check_packing(recipe, drafter.model if drafter else None, origin)
-    recipe = settle_shapes(recipe, origin, draft_tokens=draft_tokens, token_capacity=token_capacity, adaptive=adaptive)
     mtp, full_checkpoints = _mtp(recipe), recipe.recurrent_commit == "checkpoints"
-    target = _open(replace(target_spec, mtp=bool(mtp), full_checkpoints=full_checkpoints), checkpoint, reporter)
+    target_spec = replace(target_spec, mtp=bool(mtp), draft_block=recipe.drafter.block_size or 0)
+    target_spec = replace(
+        target_spec, full_checkpoints=full_checkpoints, rounds_caches=recipe.model.cache_rounding != "none"
+    )
+    target = _open(target_spec, checkpoint, reporter)
+    block = (drafter or target).model.block
+    recipe = settle_widths(recipe, block, draft_tokens, origin)
+    check_packing(recipe, block, origin)
+    recipe = settle_shapes(recipe, origin, draft_tokens=draft_tokens, token_capacity=token_capacity, adaptive=adaptive)
     vocabulary = target.model.config.vocabulary
     if target.text:
         vocabulary = min(vocabulary, max(target.text.token_ids.values()) + 1)
@@ -161,7 +167,11 @@ def _locate(
 
 def _open(spec: ModelSpec, checkpoint: Checkpoint | None, reporter: Reporter) -> OpenedModel:
     model = open_model(spec)  # before the tokenizer is fetched, so that a refusal comes at once
-    return OpenedModel(spec, model, checkpoint, read_text(checkpoint, reporter) if checkpoint else None)
+    text = read_text(checkpoint, reporter) if checkpoint else None
+    if model.config.engram:
+        spec = with_token_classes(spec, text.files[TOKENIZER_FILE] if text else None)
+        model = open_model(spec)
+    return OpenedModel(spec, model, checkpoint, text)
 
 
 def _laid_over(published: dict[str, Any], overrides: dict[str, Any]) -> dict[str, Any]:

@@ -17,6 +17,9 @@ class ModelSpec:
     quantize: Quantize | None = None
     host_tables: bool = False  # its lookup tables stay in host memory
     mtp: bool = False  # its MTP layer is compiled too
+    draft_block: int = 0  # rows; unless it is 0, its own DSpark layers are compiled too
+    rounds_caches: bool = True  # if the model was trained so
+    token_classes: tuple[int, ...] = ()  # from its tokenizer, if it has Engram
     full_checkpoints: bool = False  # the reference for the compact recurrent commit
     ranks: int = 1  # between which its weights are split
     drafts_for: "ModelSpec | None" = None  # the target of a stand-alone drafter

@@ -2,8 +2,8 @@
 
 from recipec.compiler.checkpoint import Checkpoint
 from recipec.compiler.checkpoint_tensors import tensor_names
-from recipec.compiler.models import Model
-from recipec.compiler.models.standalone_config import BlockShape, recognise
+from recipec.compiler.models.shapes import BlockShape
+from recipec.compiler.models.standalone_config import recognise
 from recipec.compiler.recipe import Recipe
 from recipec.compiler.recipe_yaml import Origin
 from recipec.compiler.spec import ModelSpec
@@ -25,23 +25,23 @@ def settle_kind(asked: str, spec: ModelSpec, checkpoint: Checkpoint | None, orig
     return kind
 
 
-def settle_widths(recipe: Recipe, drafter: Model, draft_tokens: int | None, origin: Origin) -> Recipe:
+def settle_widths(recipe: Recipe, block: BlockShape | None, draft_tokens: int | None, origin: Origin) -> Recipe:
     """No round can have more drafts than a block."""
-    if not drafter.standalone or not isinstance(block := drafter.standalone.shape, BlockShape):
+    if not block:
         return recipe
     widths = recipe.widths or [shape.width for shape in recipe.speculative_shapes or ()]
     asked = max(widths, default=1) - 1 if draft_tokens is None else draft_tokens
     if asked > block.drafts:
         complaint = f"gives {block.drafts} drafts from its block of {block.size}, and {asked} are asked for"
-        raise origin.error(("drafter",), f"{complaint}; ask for fewer, or raise block_size in drafter.config")
+        section = "drafter.config" if recipe.drafter.has_model else "drafter"
+        raise origin.error(("drafter",), f"{complaint}; ask for fewer, or raise block_size in {section}")
     if recipe.widths or recipe.speculative_shapes is not None:
         return recipe
     return recipe.model_copy(update={"widths": tuple(range(1, min(block.drafts + 1, MAX_WIDTH) + 1))})
 
 
-def check_packing(recipe: Recipe, drafter: Model | None, origin: Origin) -> None:
-    block = drafter.standalone.shape if drafter and drafter.standalone else None
-    if recipe.drafter.kind == "none" or (isinstance(block, BlockShape) and block.confidence):
+def check_packing(recipe: Recipe, block: BlockShape | None, origin: Origin) -> None:
+    if recipe.drafter.kind == "none" or (block and block.confidence):
         return
     for index, shape in enumerate(recipe.speculative_shapes or ()):
         if shape.rows or shape.draws:

@@ -26,6 +26,7 @@ from recipec.ops import (
     state,
     streams,
     transaction,
+    windows,
 )
 from recipec.ops.registry import OPS
 
@@ -52,4 +53,5 @@ __all__ = [
     "state",
     "streams",
     "transaction",
+    "windows",
 ]

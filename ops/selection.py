@@ -52,11 +52,11 @@ def compress_keys(
     for slot, own, position in live_lanes(lanes, first_lane, batch):
         heads = torch.unflatten(projected[own, -size - queries.shape[1] : -size].float(), 1, (-1, size))
         queries[own] = rotated(normalized(heads, q_norm, eps), angles[own]).flatten(1)
-        closing, members = _close_groups(ring[slot, layer], projected[own, -size:], position, group, shift)
+        closing, members = close_groups(ring[slot, layer], projected[own, -size:], position, group, shift)
         turned = rotated(
             normalized(members.mean(1, keepdim=True), k_norm, eps), angles_at(closing * group, frequencies)
         )
-        keys[_key_places(page_table[slot], closing, group, shift)] = turned[:, 0].to(keys.dtype)
+        keys[key_places(page_table[slot], closing, group, shift)] = turned[:, 0].to(keys.dtype)
 
 
 @op
@@ -86,10 +86,10 @@ def pool_keys(
     group, size = places.shape
     for slot, own, position in live_lanes(lanes, first_lane, batch):
         raw = projected[own, first_key : first_key + 2 * size]
-        closing, members = _close_groups(ring[slot, layer], raw, position, group, shift)
+        closing, members = close_groups(ring[slot, layer], raw, position, group, shift)
         normed = torch.nn.functional.layer_norm(members[..., :size], (size,), k_norm.float(), k_bias.float(), eps)
         pooled = (normed * (members[..., size:] + places).softmax(1)).sum(1)
-        keys[_key_places(page_table[slot], closing, group, shift)] = pooled.to(keys.dtype)
+        keys[key_places(page_table[slot], closing, group, shift)] = pooled.to(keys.dtype)
 
 
 @op
@@ -123,7 +123,7 @@ def score_groups(
         if closed[-1] <= budget:
             continue
         groups = torch.arange(int(closed[-1]))
-        compressed = keys[_key_places(page_table[slot], groups, group, shift)].float()
+        compressed = keys[key_places(page_table[slot], groups, group, shift)].float()
         total = torch.zeros(len(closed), len(groups))
         heads = torch.split(queries[own, first_query:].float(), size, dim=1)
         for from_end, head in enumerate(heads, -len(heads)):
@@ -233,7 +233,7 @@ def sparse_attention(
             store_gated(out, own, attended(queries[own], entries, visible[:, seen], scale), gates, first_gate)
 
 
-def _close_groups(ring: Tensor, raw: Tensor, position: int, group: int, shift: int) -> tuple[Tensor, Tensor]:
+def close_groups(ring: Tensor, raw: Tensor, position: int, group: int, shift: int) -> tuple[Tensor, Tensor]:
     """Remembers a lane's rows. Returns the groups that they close, and those groups' rows [group, member, column]."""
     window, end = with_history(ring, raw, position), position + len(raw) - shift
     remember(ring, raw, position)
@@ -260,7 +260,7 @@ def _eligible(candidates: Tensor, closed: Tensor, block: int) -> tuple[Tensor, T
     return groups.clamp(max=int(closed[-1]) - 1), closed - dropped
 
 
-def _key_places(pages: Tensor, groups: Tensor, group: int, shift: int) -> tuple[Tensor, Tensor]:
+def key_places(pages: Tensor, groups: Tensor, group: int, shift: int) -> tuple[Tensor, Tensor]:
     last = (groups + 1) * group - 1 + shift
     return pages[last // PAGE_TOKENS], last % PAGE_TOKENS // group
 

@@ -19,6 +19,7 @@ from recipec.codegen.lower import (
     selection,
     standalone,
     streams,
+    windows,
 )
 
 __all__ = [
@@ -40,4 +41,5 @@ __all__ = [
     "selection",
     "standalone",
     "streams",
+    "windows",
 ]

@@ -3,7 +3,7 @@
 from recipec import ops
 from recipec.compiler.blocks.base import Blocks
 from recipec.compiler.blocks.streams import join
-from recipec.compiler.models.standalone_config import MarkovKind
+from recipec.compiler.models.shapes import MarkovKind
 from recipec.compiler.rows import Rows, gather_rows
 from recipec.schema.buffers import Buffer
 

@@ -3,7 +3,7 @@
 from recipec import ops
 from recipec.compiler.blocks.base import Blocks
 from recipec.compiler.blocks.rings import convolve, ring
-from recipec.compiler.models.shapes import NgramShape, StreamShape
+from recipec.compiler.models.shapes import EngramShape, NgramShape, StreamShape
 from recipec.schema import records
 from recipec.schema.buffers import Buffer
 
@@ -22,7 +22,16 @@ def add_ngrams(layer: Blocks, residual: Buffer, shape: NgramShape, streams: Stre
     return layer.add(gated, convolve(layer, normed, "conv", history, dilation=shape.longest))
 
 
-def embed_ngrams(layer: Blocks, shape: NgramShape) -> Buffer:
+def add_engram(layer: Blocks, residual: Buffer, shape: EngramShape, eps: float) -> Buffer:
+    """The same with no convolution. It has no state, since the tokens that it hashes are in the request's text."""
+    key_value = layer.linear(embed_ngrams(layer, shape), "key_value")
+    norms = {name: layer.weight(name) for name in ("key_norm", "query_norm")}
+    return layer.apply(
+        ops.ngrams.gate_ngrams, "gated", residual.shape[1], x=residual, key_value=key_value, eps=eps, **norms
+    )
+
+
+def embed_ngrams(layer: Blocks, shape: NgramShape | EngramShape) -> Buffer:
     table = layer.bands("table")[0]
     hashing = {name: layer.weight(name) for name in ("multipliers", "primes", "offsets")}
     return layer.apply(
@@ -31,7 +40,8 @@ def embed_ngrams(layer: Blocks, shape: NgramShape) -> Buffer:
         shape.heads * table.shape[1],
         text=layer.graph[records.TEXT],
         rows=layer.rows.table,
-        eos=shape.eos,
+        eos=shape.pad if isinstance(shape, EngramShape) else shape.eos,
+        token_map=layer.weight_if_any("token_map"),
         **hashing,
         **table.operands,
     )

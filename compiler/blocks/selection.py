@@ -29,6 +29,12 @@ class Selection:
         return replace(self, from_earlier_rows=True)
 
 
+@dataclass(frozen=True)
+class Candidates:
+    listed: Buffer  # [rows, blocks]
+    block: int  # groups
+
+
 class Selector:
     """Made once for a forward pass, and called for each of its `layers` sparse layers in order."""
 
@@ -66,7 +72,7 @@ class Selector:
                 **operands,
                 **where,
             )
-        return _choose(layer, shape, self._shift, operands)
+        return choose(layer, shape, self._shift, operands)
 
 
 class PoolingSelector:
@@ -96,7 +102,7 @@ class PoolingSelector:
             )
         first_query = queries.shape[1] - shape.heads * shape.head_size
         asking: dict[str, Buffer | int] = {"queries": queries, "weights": projected, "first_query": first_query}
-        return _choose(layer, shape, self._shift, asking | operands)
+        return choose(layer, shape, self._shift, asking | operands)
 
 
 def _paged_keys(layer: Blocks, shape: SelectorShape) -> dict[str, Buffer]:
@@ -104,9 +110,21 @@ def _paged_keys(layer: Blocks, shape: SelectorShape) -> dict[str, Buffer]:
     return {"keys": keys, "lanes": layer.rows.lanes, "page_table": layer.graph[records.PAGE_TABLE]}
 
 
-def _choose(layer: Blocks, shape: SelectorShape, shift: int, operands: Mapping[str, Buffer | int]) -> Selection:
+def choose(
+    layer: Blocks,
+    shape: SelectorShape,
+    shift: int,
+    operands: Mapping[str, Buffer | int],
+    within: Candidates | None = None,
+    nominated: Candidates | None = None,
+) -> Selection:
+    """Scores and chooses, either `within` an earlier layer's candidates or among all. Fills in any `nominated`."""
     graph = layer.graph
     groups = graph[records.PAGE_TABLE].shape[0] * PAGE_TOKENS // shape.group
+    confined: dict[str, Buffer | int] = {}
+    if within:
+        groups = min(groups, (within.listed.shape[1] + 1) * within.block)
+        confined = {"candidates": within.listed, "block": within.block}
     slab = _SLAB_STEP * max(1, _SCORE_BYTES // (_SLAB_STEP * groups * ITEM_BYTES["float32"]))
     chosen = layer.scratch("chosen", shape.budget, "int32")
     for lanes, where in lane_groups(layer.rows):
@@ -122,6 +140,7 @@ def _choose(layer: Blocks, shape: SelectorShape, shift: int, operands: Mapping[s
                 width=width,
                 prompt=lanes.prompt,
                 **operands,
+                **confined,
                 **part,
             )
             graph.emit(
@@ -131,6 +150,18 @@ def _choose(layer: Blocks, shape: SelectorShape, shift: int, operands: Mapping[s
                 chosen=chosen,
                 group=shape.group,
                 shift=shift,
+                **confined,
                 **part,
             )
+            if nominated:
+                _nominate(layer, scores, shape.group, nominated, part)
     return Selection(chosen, layer.rows.lanes, shape.group, shift)
+
+
+def _nominate(layer: Blocks, scores: Buffer, group: int, candidates: Candidates, part: Mapping[str, int]) -> None:
+    graph, lanes, block, (batch, width, groups) = layer.graph, layer.rows.lanes, candidates.block, scores.shape
+    peaks = graph.scratch(f"{layer.scope}.peaks", (batch, width, -(-groups // block)), "float32")
+    sizes = {"block": block, "budget": candidates.listed.shape[1], "group": group}
+    graph.emit(ops.selection.score_blocks, scores=scores, lanes=lanes, peaks=peaks, **sizes, **part)
+    as_groups = {"group": block * group, "shift": group}
+    graph.emit(ops.selection.choose_groups, scores=peaks, lanes=lanes, chosen=candidates.listed, **as_groups, **part)

@@ -15,7 +15,7 @@ from recipec.compiler.blocks.markov import MarkovHead
 from recipec.compiler.drafters.base import Verified, draft_from_history
 from recipec.compiler.drafters.standalone import widened
 from recipec.compiler.graph import Graph
-from recipec.compiler.models.standalone_config import BlockShape
+from recipec.compiler.models.shapes import BlockShape
 from recipec.compiler.rows import Spans, gather_rows, pack_block, pack_rows
 from recipec.compiler.sampler import Distributions
 from recipec.schema.buffers import Buffer
@@ -33,6 +33,7 @@ class Backbone(Protocol):
 class BlockDrafter:
     backbone: Backbone
     shape: BlockShape
+    scope: str = "drafter"  # of its weights
 
     def draft(self, graph: Graph, spans: Spans, drafts: int) -> Distributions | None:
         if not drafts:
@@ -40,12 +41,12 @@ class BlockDrafter:
         draft_from_history(graph, spans)  # the Markov head carries on from those drafts
         q = Distributions.allocate(graph, "drafter", cells=drafts * spans.table.shape[0])
         block = pack_block(graph, spans, self.shape.size, self.shape.mask_token)
-        outputs = self.backbone.run(Blocks(graph, block, "drafter"))
+        outputs = self.backbone.run(Blocks(graph, block, self.scope))
         markov = MarkovHead(self.shape.markov_kind) if self.shape.markov_rank else None
         draws = spans.packing.draws if spans.packing else drafts
         confidences = graph.scratch("drafter.confidences", (draws * spans.table.shape[0],), "float32")
         for step in range(draws):
-            net, token = Blocks(graph, pack_rows(graph, spans, "draft", step), "drafter"), None
+            net, token = Blocks(graph, pack_rows(graph, spans, "draft", step), self.scope), None
             logits, hidden = (gather_rows(graph, x, block, net.rows, back=-self.shape.first_row) for x in outputs)
             if markov and self.shape.first_row and not step:  # a recurrent head also passes the row that drafts nothing
                 markov(net, logits, gather_rows(graph, outputs[1], block, net.rows))
@@ -61,10 +62,10 @@ class BlockDrafter:
 
     def absorb(self, graph: Graph, spans: Spans, verified: Verified | None) -> None:
         if verified:
-            self.backbone.absorb(Blocks(graph, verified.rows, "drafter"))
+            self.backbone.absorb(Blocks(graph, verified.rows, self.scope))
 
 
 def _rate(net: Blocks, hidden: Buffer, token: Buffer | None, confidences: Buffer) -> None:
-    weights = {"weight": net.weight("confidence"), "bias": net.weight("confidence_bias")}
+    weights = {"weight": net.weight("confidence"), "bias": net.weight_if_any("confidence_bias")}
     rows = {"rows": net.rows.table, "count": net.rows.count}
     net.graph.emit(ops.packing.rate_drafts, hidden=hidden, token=token, confidences=confidences, **weights, **rows)

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from recipec.compiler.models import attention_config, glm_config, hybrid_config, standalone_config
+from recipec.compiler.models import attention_config, deepseek_config, glm_config, hybrid_config, standalone_config
 from recipec.compiler.models.config import DecoderConfig
 from recipec.compiler.models.published import UNIMPLEMENTED, model_type, refuse_unimplemented
+from recipec.compiler.models.shapes import BlockShape
 from recipec.compiler.models.standalone_config import Standalone
 from recipec.compiler.models.standalone_tables import standalone_weights, stored_weights, used_tensors
 from recipec.compiler.models.weights import decoder_tensors, decoder_weights
@@ -20,6 +21,7 @@ CONFIG_KEYS = (
     *attention_config.KEYS,
     *hybrid_config.KEYS,
     *glm_config.KEYS,
+    *deepseek_config.KEYS,
     *standalone_config.KEYS,
     *UNIMPLEMENTED,
 )
@@ -32,6 +34,13 @@ class Model:
     weights: WeightTable  # whole
     ranks: int = 1
     standalone: Standalone | None = None
+
+    @property
+    def block(self) -> BlockShape | None:
+        """That of a stand-alone drafter, or of a target's own."""
+        if self.standalone and isinstance(self.standalone.shape, BlockShape):
+            return self.standalone.shape
+        return self.config.dspark.block if self.config.dspark else None
 
     def matching(self, stored: dict[str, StoredTensor]) -> tuple[WeightTable, dict[str, StoredTensor]]:
         """The weight table for a checkpoint, and the tensors that must match its parts, one for one."""
@@ -47,6 +56,8 @@ def read_config(spec: ModelSpec) -> DecoderConfig:
     refuse_unimplemented(spec.config, spec.origin)
     if found in attention_config.FAMILIES:
         return attention_config.read_config(spec, found)
+    if found in deepseek_config.FAMILIES:
+        return deepseek_config.read_config(spec)
     is_glm = found.removesuffix("_text") in glm_config.FAMILIES
     config = glm_config.read_config(spec) if is_glm else hybrid_config.read_config(spec, found)
     if all(layer.delta for layer in config.layers):

@@ -1,17 +1,21 @@
 """A decoder's geometry, whichever family's config.json it was read from."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from recipec.compiler.models.shapes import (
     AttentionShape,
     BlendShape,
+    BlockShape,
     DeltaShape,
+    EngramShape,
     ExpertShape,
     LatentShape,
     NgramShape,
+    Reach,
     SelectorShape,
     StreamShape,
+    WindowShape,
 )
 from recipec.compiler.weight_table import share
 
@@ -21,6 +25,7 @@ class Layer:
     delta: bool = False  # mixes tokens with the delta rule, not with attention
     experts: bool = False
     ngram_primes: tuple[int, ...] = ()  # the rows of each head in its n-gram table, if it has one
+    reach: Reach = field(default_factory=Reach)  # if it has a window
 
 
 @dataclass(frozen=True)
@@ -31,16 +36,26 @@ class NgramTable:
 
 
 @dataclass(frozen=True)
+class OwnDspark:
+    """DSpark layers that a target's checkpoint holds."""
+
+    config: "DecoderConfig"
+    taps: tuple[int, ...]  # the target's layers whose inputs it reads
+    block: BlockShape
+
+
+@dataclass(frozen=True)
 class DecoderConfig:
     hidden: int
     intermediate: int  # of a layer with no experts
     layers: tuple[Layer, ...]
-    attention: AttentionShape | LatentShape
+    attention: AttentionShape | LatentShape | WindowShape
     vocabulary: int  # rows of the embedding and the head
     max_positions: int
     norm_eps: float
     tied: bool
     rope_frequencies: tuple[float, ...]  # one to each pair of a head's rotary dimensions
+    far_frequencies: tuple[float, ...] = ()  # those of a layer that sees beyond its window
     sliding_window: int | None = None  # set if any layer slides; the context must then fit in it
     qkv_bias: bool = False
     o_bias: bool = False
@@ -55,6 +70,8 @@ class DecoderConfig:
     blending: BlendShape | None = None
     ngrams: NgramShape | None = None
     ngram_table: NgramTable | None = None
+    engram: EngramShape | None = None
+    dspark: OwnDspark | None = None  # set if those layers are compiled
     mtp: Layer | None = None  # set if the MTP layer is compiled
     mtp_blanks_first_token: bool = False  # its first pair has zeros for an embedding
     full_checkpoints: bool = False  # a round keeps each row's recurrent matrices, not records to replay
@@ -66,21 +83,26 @@ class DecoderConfig:
     delta_by_key_head: bool = False  # two projections, each of which holds a key head's share of several outputs
 
     @property
+    def windowed(self) -> bool:
+        return isinstance(self.attention, WindowShape)
+
+    @property
     def recurrent(self) -> bool:
         """Whether a request has state that its pages do not hold."""
-        return self.delta is not None
+        return self.delta is not None or self.windowed
 
     def per_rank(self, ranks: int) -> "DecoderConfig":
         """With one rank's heads and widths, as the weight table splits them. The vocabulary stays whole."""
 
-        def shared(shape: Any, *fields: str) -> Any:
-            own = (field for field in fields if hasattr(shape, field))
-            return shape and replace(shape, **{field: share(getattr(shape, field), ranks) for field in own})
+        def shared(shape: Any, *names: str) -> Any:
+            own = (name for name in names if hasattr(shape, name))
+            return shape and replace(shape, **{name: share(getattr(shape, name), ranks) for name in own})
 
         return replace(
             self,
             intermediate=share(self.intermediate, ranks),
-            attention=shared(self.attention, "heads", "kv_heads"),
+            attention=shared(self.attention, "heads", "kv_heads", "output_groups"),
             delta=shared(self.delta, "key_heads", "value_heads"),
             experts=shared(self.experts, "width", "shared_width"),
+            dspark=self.dspark and replace(self.dspark, config=self.dspark.config.per_rank(ranks)),
         )

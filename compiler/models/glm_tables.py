@@ -12,16 +12,9 @@ _HYPERCONNECTIONS = {"attention": "hc_attn", "mlp": "hc_ffn"}
 
 class GlmTables(Tables):
     def entry(self, block: str, module: str, norm: str) -> WeightTable:
-        shape, stem = self.config.blending, f"{module}.{_HYPERCONNECTIONS[block]}"
-        if not shape:
+        if not self.config.blending:
             return super().entry(block, module, norm)
-        logits = shape.streams * (2 + shape.streams)
-        table = {
-            "weight": stacked(Part(f"{stem}_fn", (logits, shape.streams * self.hidden))),
-            "base": vector(f"{stem}_base", logits, random_mean=0.0),
-            "scale": vector(f"{stem}_scale", 3, random_mean=0.2),
-            "norm": self.norm(f"{module}.{norm}", self.hidden),
-        }
+        table = hyperconnection(self, f"{module}.{_HYPERCONNECTIONS[block]}", f"{module}.{norm}")
         return within(f"{block}_streams", table)
 
     def mixer(self, module: str, layer: Layer) -> WeightTable:
@@ -88,7 +81,17 @@ class GlmTables(Tables):
         }
 
     def routing(self, module: str, shape: ExpertShape) -> WeightTable:
-        table = super().routing(module, replace(shape, shared_width=0))
-        table["preference"] = vector(f"{module}.gate.e_score_correction_bias", shape.experts, random_mean=0.0)
-        shared = self.mlp(f"{module}.shared_experts", Split("moe_intermediate_size", shape.shared_width))
-        return table | within("shared", shared)
+        return self.biased_routing(module, shape, "e_score_correction_bias")
+
+
+def hyperconnection(tables: Tables, stem: str, norm: str) -> WeightTable:
+    """What `blocks.streams.collapse` reads."""
+    shape = tables.config.blending
+    assert shape
+    logits = shape.streams * (2 + shape.streams)
+    return {
+        "weight": stacked(Part(f"{stem}_fn", (logits, shape.streams * tables.hidden))),
+        "base": vector(f"{stem}_base", logits, random_mean=0.0),
+        "scale": vector(f"{stem}_scale", 3, random_mean=0.2),
+        "norm": tables.norm(norm, tables.hidden),
+    }

@@ -171,7 +171,7 @@ def _with_ngrams(config: DecoderConfig, published: _Qwen38, origin: str) -> Deco
     width = published.ple_embed_dim or config.hidden
     if width % shape.heads:
         raise CheckpointError(f"{origin}: ple_embed_dim is {width}, which {shape.heads} n-gram heads do not divide")
-    layers, primes = list(config.layers), _primes_from(published.ngram_vocab_size_base)
+    layers, primes = list(config.layers), primes_from(published.ngram_vocab_size_base)
     for number in sorted(set(published.ple_layer_ids or ())):
         if not 1 <= number <= len(layers):
             raise CheckpointError(f"{origin}: ple_layer_ids holds {number}; layers count from 1 to {len(layers)} there")
@@ -180,5 +180,5 @@ def _with_ngrams(config: DecoderConfig, published: _Qwen38, origin: str) -> Deco
     return replace(config, layers=tuple(layers), ngrams=shape, ngram_table=table)
 
 
-def _primes_from(start: int) -> Iterator[int]:
+def primes_from(start: int) -> Iterator[int]:
     return (n for n in itertools.count(start) if all(n % divisor for divisor in range(2, math.isqrt(n) + 1)))

@@ -45,6 +45,7 @@ class TokenMixers:
         if layer.delta:
             return summed_linear(net, self._delta(net, net.linear(x, "in")), "out")
         shape = self._config.attention
+        assert isinstance(shape, AttentionShape | LatentShape)
         mixed = self._latent(net, shape, x) if isinstance(shape, LatentShape) else self._rotary(net, shape, x)
         return summed_linear(net, mixed, "o")
 

@@ -22,6 +22,7 @@ ARCHITECTURES = {
     "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe",
     "Qwen4ExpForConditionalGeneration": "qwen4_exp",
     "Glm5NextForConditionalGeneration": "glm5_next",
+    "DeepseekV41ForCausalLM": "deepseek_v41",
 }
 # The text model of a vision-language family, saved by itself.
 _TEXT_ARCHITECTURES = {

@@ -89,3 +89,16 @@ def llama3_frequencies(plain: Frequencies, factor: float, low: float, high: floa
     blended = (1 - kept) * plain / factor + kept * plain
     scaled = np.select([wavelengths > trained / low, wavelengths < trained / high], [plain / factor, plain], blended)
     return scaled.astype(np.float32)
+
+
+def yarn_frequencies(theta: float, turning: int, factor: float, low: float, high: float, trained: int) -> Frequencies:
+    """As `llama3_frequencies`, but the blend is linear in a wave's number. YaRN's gain is left to the caller."""
+
+    def wave_that_turns(times: float) -> float:
+        return turning * math.log(trained / (2 * math.pi * times)) / (2 * math.log(theta))
+
+    first, last = max(math.floor(wave_that_turns(high)), 0), min(math.ceil(wave_that_turns(low)), turning - 1)
+    kept = 1 - np.clip((np.arange(turning // 2, dtype=np.float32) - first) / max(last - first, 0.001), 0, 1)
+    plain = plain_frequencies(theta, turning)
+    blended: Frequencies = plain / factor * (1 - kept) + plain * kept
+    return blended

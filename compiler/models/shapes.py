@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+MarkovKind = Literal["vanilla", "gated", "rnn"]
+Confidence = Literal["alone", "with_markov"]  # whether it also reads the Markov embedding of the token before
+
 
 @dataclass(frozen=True)
 class AttentionShape:
@@ -36,6 +39,40 @@ class SelectorShape:
     head_size: int
     group: int  # tokens to one compressed key
     budget: int  # groups
+
+
+@dataclass(frozen=True)
+class WindowShape:
+    """Attention over a sliding window of vectors, each of which is every head's key and value.
+
+    A projected row holds the queries' latent, then that vector. A layer's `Reach` says what else it attends to.
+    """
+
+    heads: int
+    head_size: int
+    query_rank: int
+    output_groups: int  # of heads, each with a down projection of its own
+    output_rank: int  # of one group
+    window: int  # tokens
+    selector_heads: int
+    selector_head_size: int
+    budget: int  # compressed entries
+    candidate_blocks: int
+    candidate_block: int  # compressed entries
+    rounds_caches: bool
+
+    def selector(self, group: int) -> SelectorShape:
+        return SelectorShape(self.selector_heads, self.selector_head_size, group, self.budget)
+
+
+@dataclass(frozen=True)
+class Reach:
+    """What a layer sees beyond its window. Whatever it does not make itself is that of the last layer that did."""
+
+    group: int = 0  # tokens to a compressed entry; 0: it sees only its window
+    compresses: bool = False  # caches entries, and the selector's keys
+    selects: bool = False
+    nominates: bool = False  # the candidates, to which every later selector is confined
 
 
 @dataclass(frozen=True)
@@ -106,3 +143,35 @@ class NgramShape:
     @property
     def heads(self) -> int:
         return (self.longest - 1) * self.heads_per_length
+
+
+@dataclass(frozen=True)
+class EngramShape:
+    """A per-layer embedding of hashed n-grams, in which similar tokens count as one."""
+
+    longest: int  # tokens
+    heads_per_length: int
+    head_size: int
+    pad: int  # the token that stands before the text
+    classes: int
+    token_classes: tuple[int, ...]
+
+    @property
+    def heads(self) -> int:
+        return (self.longest - 1) * self.heads_per_length
+
+
+@dataclass(frozen=True)
+class BlockShape:
+    """The rows that DFlash and DSpark draft from."""
+
+    size: int  # rows
+    mask_token: int
+    first_row: int  # the one that gives the first draft: the pending token's, or the next
+    markov_rank: int  # 0: no Markov head
+    markov_kind: MarkovKind
+    confidence: Confidence | None  # None: no confidence head
+
+    @property
+    def drafts(self) -> int:
+        return self.size - self.first_row

@@ -8,14 +8,13 @@ from pydantic import BaseModel, Field, NonNegativeInt
 from recipec.compiler.models import attention_config
 from recipec.compiler.models.config import DecoderConfig
 from recipec.compiler.models.published import UNIMPLEMENTED, Size, refuse_unimplemented, typed_layers, validated
+from recipec.compiler.models.shapes import BlockShape, Confidence, MarkovKind
 from recipec.compiler.spec import ModelSpec
 from recipec.compiler.wording import listed, shown
 from recipec.schema.errors import CheckpointError
 
 KINDS = ("eagle3", "dflash", "dspark")
 
-MarkovKind = Literal["vanilla", "gated", "rnn"]
-Confidence = Literal["alone", "with_markov"]  # whether it also reads the Markov embedding of the token before
 
 _FAMILIES = ("llama", "qwen3")
 _SECTIONS = ("transformer_layer_config", "dflash_config", "eagle_config")
@@ -51,20 +50,6 @@ class BlockMask:
     causal: bool = False
     reach: int = 0
     slides: bool = False
-
-
-@dataclass(frozen=True)
-class BlockShape:
-    size: int  # rows
-    mask_token: int
-    first_row: int  # the one that gives the first draft: the pending token's, or the next
-    markov_rank: int  # 0: no Markov head
-    markov_kind: MarkovKind
-    confidence: Confidence | None  # None: no confidence head
-
-    @property
-    def drafts(self) -> int:
-        return self.size - self.first_row
 
 
 @dataclass(frozen=True)
@@ -169,7 +154,7 @@ def read_config(spec: ModelSpec, target: DecoderConfig) -> tuple[DecoderConfig, 
 def _check_fit(published: _Published, config: DecoderConfig, target: DecoderConfig, origin: str) -> None:
     if target.recurrent:
         raise CheckpointError(
-            f"{origin}: a stand-alone drafter for a recurrent target is not implemented; use kind mtp"
+            f"{origin}: a stand-alone drafter for a recurrent target is not implemented; use its own, or kind copy"
         )
     pairs = {
         "hidden size": (published.target_hidden_size or config.hidden, target.hidden),

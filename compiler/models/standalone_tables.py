@@ -4,7 +4,8 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from recipec.compiler.models.config import DecoderConfig
-from recipec.compiler.models.standalone_config import BlockShape, Eagle3Shape, Standalone
+from recipec.compiler.models.shapes import BlockShape
+from recipec.compiler.models.standalone_config import Eagle3Shape, Standalone
 from recipec.compiler.models.tables import Tables, stacked, within
 from recipec.compiler.models.weights import decoder_tensors
 from recipec.compiler.weight_table import Part, Split, Weight, WeightTable

@@ -16,6 +16,8 @@ from recipec.compiler.weight_table import Packing, Part, Split, Weight, WeightTa
 class Tables:
     """Each method takes a module's name in the checkpoint."""
 
+    MLP = ("gate_proj", "up_proj", "down_proj")
+
     def __init__(self, config: DecoderConfig, projections: Packing) -> None:
         self.config, self.hidden, self.projections = config, config.hidden, projections
 
@@ -62,9 +64,9 @@ class Tables:
         return self.product("qkv", parts, config.qkv_bias) | table | output
 
     def mlp(self, module: str, width: Split) -> WeightTable:
-        bias = self.config.mlp_bias
-        parts = [self.rows(f"{module}.{matrix}", width) for matrix in ("gate_proj", "up_proj")]
-        return self.product("gate_up", parts, bias) | self.output("down", f"{module}.down_proj", width, bias)
+        bias, (gate, up, down) = self.config.mlp_bias, self.MLP
+        parts = [self.rows(f"{module}.{matrix}", width) for matrix in (gate, up)]
+        return self.product("gate_up", parts, bias) | self.output("down", f"{module}.{down}", width, bias)
 
     def experts(self, module: str) -> WeightTable:
         shape = self.config.experts
@@ -80,8 +82,8 @@ class Tables:
 
         return {
             **self.routing(module, shape),
-            "experts.gate_up": of_all("gate_up_proj", ("gate_proj", "up_proj"), self.rows),
-            "experts.down": self.quiet(of_all("down_proj", ("down_proj",), self.columns)),
+            "experts.gate_up": of_all("gate_up_proj", self.MLP[:2], self.rows),
+            "experts.down": self.quiet(of_all("down_proj", self.MLP[2:], self.columns)),
         }
 
     def routing(self, module: str, shape: ExpertShape) -> WeightTable:
@@ -92,6 +94,15 @@ class Tables:
         gate = Part(f"{module}.shared_expert_gate.weight", (1, self.hidden))
         shared = self.mlp(f"{module}.shared_expert", Split("shared_expert_intermediate_size", shape.shared_width))
         return {"router": stacked(router, gate)} | within("shared", shared)
+
+    def biased_routing(self, module: str, shape: ExpertShape, bias: str) -> WeightTable:
+        """The same with a bias on the choice, and no gate on the shared expert."""
+        shared = self.mlp(f"{module}.shared_experts", Split("moe_intermediate_size", shape.shared_width))
+        return {
+            "router": stacked(Part(f"{module}.gate.weight", (shape.experts, self.hidden))),
+            "preference": vector(f"{module}.gate.{bias}", shape.experts, random_mean=0.0),
+            **within("shared", shared),
+        }
 
     def norm(self, module: str, size: int) -> Weight:
         weight = Weight((size,), (Part(f"{module}.weight", (size,)),), random_mean=1.0)

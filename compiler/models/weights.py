@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from recipec.compiler.models.config import DecoderConfig
+from recipec.compiler.models.deepseek_tables import deepseek_tensors, deepseek_weights
 from recipec.compiler.models.glm_tables import GlmTables
 from recipec.compiler.models.qwen_tables import QwenTables
 from recipec.compiler.models.tables import Tables, stacked, within
@@ -16,6 +17,8 @@ _TEXT_PREFIXES = ("model.language_model.", "model.")
 
 
 def decoder_weights(config: DecoderConfig) -> WeightTable:
+    if config.windowed:
+        return deepseek_weights(config)
     tables = GlmTables if config.blending else QwenTables if config.recurrent else Tables
     table_shape, trunk = (config.vocabulary, config.hidden), tables(config, "projection")
     tokens = (Split("vocab_size", config.vocabulary, rule="padded"),)
@@ -37,6 +40,8 @@ def decoder_weights(config: DecoderConfig) -> WeightTable:
 
 def decoder_tensors(config: DecoderConfig, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
     """A checkpoint's tensors without the parts that are not compiled, and those that only repeat something else."""
+    if config.windowed:
+        return deepseek_tensors(config, stored)
     unused = _VISION_PREFIXES + (() if config.mtp else (config.mtp_prefix,)) if config.recurrent else ()
     tensors = {
         _respelt(name, config): tensor

@@ -63,6 +63,7 @@ def test_an_override_reaches_a_nested_config(folder, config):
     [
         ({"model": "tuned", "drafter": "mtp"}, r"tuned has no mtp\.\* tensors"),
         ({"model": "moe", "drafter": "mtp"}, "this family has no MTP layer"),
+        ({"model": "whole", "drafter": "dspark"}, "this family has no DSpark layers; give drafter.checkpoint"),
         ({"model": "whole", "drafter": {"checkpoint": "tuned"}}, "cannot take back a rejected draft"),
         ({"model": "whole", "drafter": {"kind": "mtp", "checkpoint": "whole"}}, "no model of its own"),
         ({"model": "whole", "drafter": {"kind": "copy", "steps": 2}}, "steps is set, but kind is copy"),

@@ -49,7 +49,7 @@ def test_a_recipe_reads_the_same_however_it_is_typed(tmp_path, text):
     ("old", "new", "message"),
     [
         ("copy", "cpy", ':4: drafter.kind is "cpy"; did you mean copy?'),
-        ("copy", "DSpark", ":3: drafter.checkpoint is missing"),
+        ("copy", "EAGLE3", ":3: drafter.checkpoint is missing"),
         ("copy", "", ":4: drafter.kind is empty; use none, copy, draft_model, mtp, eagle3, dflash or dspark"),
         ("copy", "draft_model", ":3: drafter.checkpoint is missing"),
         ("copy", "copy\n  checkpoint: a/b", ":5: drafter.checkpoint is set, but kind copy has no model"),

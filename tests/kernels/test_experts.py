@@ -19,6 +19,7 @@ ODD = ExpertShape(experts=5, chosen=2, width=48, shared_width=0, renormalized=Fa
 FLASH = ExpertShape(experts=32, chosen=10, width=640, shared_width=640, renormalized=True)
 QWEN35 = ExpertShape(experts=16, chosen=8, width=512, shared_width=512, renormalized=True)
 GLM = ExpertShape(experts=10, chosen=8, width=2048, shared_width=2048, renormalized=True, biased=True, scale=2.5)
+DEEPSEEK = replace(GLM, experts=7, chosen=6, width=2304, shared_width=2304, scoring="sqrtsoftplus")
 QWEN3 = ExpertShape(experts=16, chosen=8, width=768, shared_width=0, renormalized=True)
 
 
@@ -93,6 +94,9 @@ def test_the_ops_match_transformers(family, shape):
         (8, 6, 4096, GLM, "nvfp4", "fp8 blocks"),
         (128, 100, 4096, GLM, "nvfp4", "fp8 blocks"),
         (8, 6, 4096, replace(GLM, width=512, shared_width=512), "fp8 blocks", "fp8 blocks"),
+        (2, 2, 64, replace(TINY, biased=True, scoring="sqrtsoftplus"), "mxfp4", "mxfp8"),
+        (1, 1, 5120, DEEPSEEK, "mxfp4", "mxfp8"),
+        (64, 40, 5120, replace(DEEPSEEK, width=576, shared_width=576), "mxfp4", "mxfp8"),  # of one rank in four
         (1, 1, 2560, FLASH, "nvfp4", "mxfp8"),
         (32, 29, 2560, FLASH, "nvfp4", "mxfp8"),
         (64, 50, 2560, FLASH, "nvfp4", "plain"),

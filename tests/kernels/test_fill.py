@@ -11,7 +11,7 @@ from recipec.compiler.formats.bands import choose_bands
 from recipec.compiler.graph import Matrix
 from recipec.compiler.weight_table import Part, Weight
 from recipec.ops.layouts import unpacked
-from tests.kernels.rig import Case
+from tests.kernels.rig import TORCH, Case
 
 
 @pytest.mark.parametrize("deviation", [0.02, 0.0023, 1.0])
@@ -29,6 +29,16 @@ def test_packed_noise_has_the_asked_deviation(backend, quantize, deviation):
     assert float(values.std()) == pytest.approx(deviation, rel=0.1)
     assert abs(float(values.mean())) < 0.03 * deviation
     assert all(len(array.unique()) > 1 for array in arrays.values())
+
+
+@pytest.mark.parametrize("deviation", [0.02, 0.0023])
+def test_mxfp4_noise_has_the_nearest_deviation_that_a_power_of_two_gives(deviation):
+    (band,) = choose_bands({"w": Weight((96, 160), random_deviation=deviation, random_layout="mxfp4")}, None, None)["w"]
+    case = Case(TORCH)
+    buffers = {key: case.graph.result(name, shape, dtype) for key, (name, dtype, shape) in band.arrays("").items()}
+    random_weights.fill(case.graph, {Matrix(layout=band.layout, **buffers): band.weight})
+    values = unpacked("mxfp4", *map(case.run_torch(), buffers.values()), None, torch.arange(96))
+    assert 2**-0.5 < float(values.std()) / deviation < 2**0.5
 
 
 def test_noise_keeps_its_bits():

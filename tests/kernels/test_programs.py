@@ -19,6 +19,7 @@ from recipec.runtime.engine import Engine
 from recipec.runtime.messages import Options, Sampling
 from tests.checkpoints import tiny_checkpoint, write_recipe
 from tests.conftest import EMULATED
+from tests.deepseek.tiny import CHECKPOINT
 from tests.engines import Forbidding, generate
 from tests.glm import tiny_glm
 from tests.kernels.interpreter import INTERPRETED
@@ -31,17 +32,21 @@ def ops_of(*modules):
 
 
 HYBRID = ops_of("experts", "latents", "ngrams", "recurrence", "rings", "selection", "streams") | {"linear_by_head"}
+WINDOWS = ops_of("windows") | {"score_blocks"}
 # The interpreter is slow, and other tests cover these at many shapes.
-HEAVY = {"linear", "embed", "rms_norm"} | ops_of("attention") | HYBRID
+HEAVY = {"linear", "embed", "rms_norm"} | ops_of("attention") | HYBRID | WINDOWS
 
 QWEN = ops_of("ngrams") | {"rope_angles", "rope_store", "compress_keys", "mix_streams", "norm_streams", "split_streams"}
 GLM = {"linear_by_head", "store_latents", "pool_keys", "collapse_streams", "average_streams", "join_rows"}
 MTP = HYBRID | {"continue_copy", "keep_boundary"}
+DEEPSEEK = WINDOWS | ops_of("ngrams", "experts") | {"score_groups", "choose_groups", "keep_boundary"}
+DEEPSEEK |= {"spread_rows", "collapse_streams", "inject", "average_streams", "join_rows"}
 ABSENT = {
-    "copy": MTP | {"add", "draw_drafts", "settle_drafter", "fill"},
-    "draft_model": MTP | {"add", "copy_drafts", "find_match"},
-    "mtp": GLM | {"copy_drafts", "settle_drafter", "fill", "attention"},
-    "glm": QWEN | {"copy_drafts", "settle_drafter", "fill", "attention", "add"},
+    "copy": MTP | WINDOWS | {"add", "draw_drafts", "settle_drafter", "fill"},
+    "draft_model": MTP | WINDOWS | {"add", "copy_drafts", "find_match"},
+    "mtp": GLM | WINDOWS | {"copy_drafts", "settle_drafter", "fill", "attention"},
+    "glm": QWEN | WINDOWS | {"copy_drafts", "settle_drafter", "fill", "attention", "add"},
+    "dspark": MTP - DEEPSEEK | {"copy_drafts", "find_match", "settle_drafter", "fill", "attention", "rope_store"},
 }
 # See the test file of each op's module and, for those that are fused away, test_layers.py.
 ELSEWHERE = ops_of("chain", "packing", "ranks", "standalone") | {"sum_experts", "fill_bytes", "swiglu"}
@@ -91,6 +96,8 @@ def model_and_drafter(folder, drafter):
         return model, {"steps": 2, "reuse_selection": True}
     if drafter == "glm":
         return {"checkpoint": tiny_glm(folder / "target"), "quantize": "fp8"}, {"kind": "mtp", "steps": 2}
+    if drafter == "dspark":  # a rounding could go either way
+        return {"checkpoint": CHECKPOINT, "cache_rounding": "none", "lookup_tables": "host"}, {"block_size": 5}
     if drafter == "copy":
         return {"checkpoint": tiny_checkpoint(folder / "target", "qwen3")}, {}
     draft = {"checkpoint": tiny_checkpoint(folder / "draft", "llama", num_hidden_layers=1), "weights": "random"}
@@ -101,7 +108,7 @@ def model_and_drafter(folder, drafter):
 def test_every_op_of_a_served_batch_agrees_with_its_kernels(backend, drafter, tmp_path, monkeypatch):
     where, dtype = backend
     if where == "interpreter" and not os.environ.get("RECIPEC_TEST_FULL"):
-        if drafter == "glm":
+        if drafter in ("glm", "dspark"):
             pytest.skip("takes a minute, and its ops have tests of their own")
         monkeypatch.setattr(build, "compile_all", lambda jobs, _: [NO_CUBIN] * len(jobs))  # it reads only the sources
     model, draft = model_and_drafter(tmp_path, drafter)

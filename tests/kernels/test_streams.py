@@ -135,6 +135,27 @@ def test_blending_matches_transformers(backend, capacity, live, hidden, count):
         assert_agree(result[:live], expected[0].mean(1), "float32", "the mean")
 
 
+@pytest.mark.parametrize(("capacity", "live", "hidden"), [(4, 3, 72), (8, 6, 5120), (516, 70, 5120)])
+def test_shares_are_carried_to_the_next_block(backend, capacity, live, hidden):
+    """The first block reads the first stream. The weights stay in float32."""
+    case, shape = Case(backend), BlendShape(4, 20, 1e-6, carried=True)
+    needs_gpu(case, hidden > 1000)
+    net, values, shares = blocks_of(case, capacity, live), case.noise(live, 4 * hidden).bfloat16().float(), None
+    residual, inputs = given_rows(case, "residual", values, capacity), []
+    case.given("net.norm", torch.ones(hidden))
+    weights = {"weight": case.noise(24, 4 * hidden, scale=hidden**-0.5), "base": case.noise(24), "scale": torch.ones(3)}
+    for name, weight in weights.items():
+        case.given(f"net.{name}", weight, dtype="float32")
+    for _ in range(2):
+        mixed = streams.collapse(net, residual, shape, EPS, shares)
+        residual, shares = streams.inject(net, residual, mixed.x, mixed), mixed.shares
+        inputs.append(keep(case, mixed.x))
+    streams.average(net, residual, shape, shares)
+    fusion.fuse(case.graph)
+    expected = torch.rms_norm(values[:, :hidden], (hidden,), eps=EPS)
+    assert_agree(case.check()(inputs[0])[:live], expected, case.dtype, "the first input")
+
+
 def test_a_join_can_blank_one_position(backend):
     case = Case(backend)
     case.given(records.TEXT, torch.zeros(1, 8, dtype=torch.int32), "slots")

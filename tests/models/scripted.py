@@ -30,7 +30,7 @@ def dictate(engine, text, counts):
 
 def watch_drafts(engine, bundle):
     """A list that grows by [draft, vocabulary] with each round of one request: logits, under a neutral policy."""
-    device, launch, rounds = engine.device, engine.device.launch, []
+    device, launch, in_phases, rounds = engine.device, engine.device.launch, engine.device.launch_in_phases, []
     device.depth = 1
     scores = {
         entry.name: next(buffer for buffer in bundle.program(entry).buffers if buffer.name.startswith("drafter.scores"))
@@ -42,13 +42,21 @@ def watch_drafts(engine, bundle):
         values = device.memory("scratch", buffer.offset, buffer.size).view(np.float32).reshape(buffer.shape)
         rounds.append(values[:, : engine.started.vocabulary])
 
+    def watched_in_phases(program, before_commit):
+        def between():
+            if program in scores:
+                look(scores[program])
+            before_commit()
+
+        in_phases(program, between)
+
     def watched(program, frame):
         if program in scores:
-            device.launch_in_phases(program, lambda: look(scores[program]))
+            watched_in_phases(program, lambda: None)
         else:
             launch(program, frame)
 
-    device.launch = watched
+    device.launch, device.launch_in_phases = watched, watched_in_phases
     return rounds
 
 
