@@ -37,7 +37,7 @@ class _SamplingDefaults(BaseModel, allow_inf_nan=False):
     repetition_penalty: float | None = Field(None, gt=0)
 
 
-def read_text(checkpoint: Checkpoint, reporter: Reporter) -> Text | None:
+def read_text(checkpoint: Checkpoint, reporter: Reporter, default_template: str | None = None) -> Text | None:
     source = checkpoint.text(_TOKENIZER)
     if source is None:
         if others := [name for name in _SLOW_TOKENIZERS if name in checkpoint.files.names]:
@@ -62,7 +62,7 @@ def read_text(checkpoint: Checkpoint, reporter: Reporter) -> Text | None:
 
     special = _special_tokens(checkpoint.json("special_tokens_map.json")) | _special_tokens(settings)
     files = {TOKENIZER_FILE: source.encode(), SPECIAL_TOKENS_FILE: json.dumps(special, indent=1).encode()}
-    if template := _chat_template(checkpoint, settings):
+    if template := _chat_template(checkpoint, settings) or default_template:
         files[CHAT_TEMPLATE_FILE] = template.encode(errors="replace")
     return Text(token_ids, token_ids.get(special["eos_token"]) if "eos_token" in special else None, files)
 

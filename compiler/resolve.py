@@ -167,7 +167,7 @@ def _locate(
 
 def _open(spec: ModelSpec, checkpoint: Checkpoint | None, reporter: Reporter) -> OpenedModel:
     model = open_model(spec)  # before the tokenizer is fetched, so that a refusal comes at once
-    text = read_text(checkpoint, reporter) if checkpoint else None
+    text = read_text(checkpoint, reporter, model.chat_template) if checkpoint else None
     if model.config.engram:
         spec = with_token_classes(spec, text.files[TOKENIZER_FILE] if text else None)
         model = open_model(spec)

@@ -9,13 +9,29 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
-from recipec.server.tools import ARGUMENTS_MARKER, CALL_ID_MARKER, FUNCTION_OPENER, KEY_OPENER, Tool, ToolUse
+from recipec.server.tools import (
+    ARGUMENTS_MARKER,
+    CALL_ID_MARKER,
+    DSML,
+    FUNCTION_OPENER,
+    INVOKE_CLOSER,
+    INVOKE_OPENER,
+    KEY_OPENER,
+    Tool,
+    ToolUse,
+)
 
 _FUNCTION_CLOSER = "</function>"
 _FUNCTION = re.compile(r"<function=([^<>\n]+)>")
 _PARAMETER = re.compile(r"(?:\A\s*|</parameter>\s*|\n)<parameter=([^<>\n]+)>")
 _CALLED = re.compile(r"([\w.:/-]+)\s*")
 _PAIR = r"(?s)<arg_key>([^<>\n]+)</arg_key>\s*<arg_value>(.*?)</arg_value>\s*"
+_INVOKE = re.compile(rf'{INVOKE_OPENER}([^"<>\n]+)">\s*')
+_ARGUMENT_OPENER = f'<{DSML} parameter name="'
+_ARGUMENT = re.compile(
+    rf'(?s){_ARGUMENT_OPENER}([^"\n]+)" string="(true|false)">(.*?)</{DSML} parameter>\s*'
+    rf"(?={_ARGUMENT_OPENER}|{INVOKE_CLOSER})"
+)
 _FIRST_KEY = re.compile(r'\{\s*"([^"]*)"')
 _CALL_KEYS = ("name", "type", "parameters", "arguments")
 _PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
@@ -54,6 +70,8 @@ def read_calls(text: str, use: ToolUse, last: bool) -> tuple[list[Call], str]:
         calls, rest = _xml_call(text, use, last)
     elif use.form.kind == "pairs" and (name := _CALLED.match(text)):
         calls, rest = _pairs_call(name[1], text[name.end() :], use, last)
+    elif use.form.kind == "dsml":
+        calls, rest = _invocations(text, last)
     else:
         value, rest = _leading_json(text)
         calls = [_call_of(item) for item in (value if isinstance(value, list) and value else [value])]
@@ -153,6 +171,35 @@ def _pairs_call(name: str, text: str, use: ToolUse, last: bool) -> tuple[list[Ca
     if text.startswith(closer) or (last and arguments and not text):
         return [_call(name, arguments)], text
     raise Unfinished if KEY_OPENER.startswith(text[: len(KEY_OPENER)]) or closer.startswith(text) else NotACall
+
+
+def _invocations(text: str, last: bool) -> tuple[list[Call], str]:
+    """A broken one ends the block, and the whole ones before it stand."""
+    call, text = _invocation(text)
+    calls = [call]
+    while True:
+        try:
+            call, text = _invocation(text.lstrip())
+        except (Unfinished, NotACall) as verdict:
+            if isinstance(verdict, Unfinished) and not last:
+                raise
+            return calls, text
+        calls.append(call)
+
+
+def _invocation(text: str) -> tuple[Call, str]:
+    """Under a grammar, one JSON object stands for the parameters."""
+    if not (header := _INVOKE.match(text)):
+        may_grow = INVOKE_OPENER.startswith(text) or re.fullmatch(rf'{INVOKE_OPENER}[^"<>\n]*"?', text)
+        raise Unfinished if may_grow else NotACall
+    text = text[header.end() :]
+    arguments, text = _leading_json(text) if text.startswith("{") else ({}, text)
+    while found := _ARGUMENT.match(text := text.lstrip()):
+        arguments[found[1]], text = found[3] if found[2] == "true" else _typed(found[3], set()), text[found.end() :]
+    if text.startswith(INVOKE_CLOSER):
+        return _call(header[1], arguments), text.removeprefix(INVOKE_CLOSER)
+    may_grow = _ARGUMENT_OPENER.startswith(text[: len(_ARGUMENT_OPENER)]) or INVOKE_CLOSER.startswith(text)
+    raise Unfinished if may_grow else NotACall
 
 
 def _typed(text: str, types: set[str]) -> object:

@@ -8,7 +8,7 @@ from llguidance import LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from recipec.server.structure import Format, Structure
-from recipec.server.tools import ARGUMENTS_MARKER, Tool, ToolUse
+from recipec.server.tools import ARGUMENTS_MARKER, INVOKE_CLOSER, INVOKE_OPENER, Tool, ToolUse
 
 # Where only one text can follow, llguidance would force the tokenizer's split of it, even into an EOS token. It would
 # also tokenize all of that text for each mask, which none of its limits counts.
@@ -53,7 +53,7 @@ class _Writer:
             opener, separator = f"({opener})?", '"; "'
         else:
             separator = _GAP
-        repeats = use.parallel and use.form.kind != "array"
+        repeats = use.parallel and use.form.kind not in ("array", "dsml")  # which hold all calls after one opener
         calls = self._rule(f"{opener} {call}" + (f" ({separator} {opener} {call})*" if repeats else ""))
         if use.forced:
             return calls
@@ -76,13 +76,15 @@ class _Writer:
                 return "@given"
 
     def _after_opener(self, use: ToolUse) -> str:
-        """A call of either XML form is held to JSON between its tags, since only JSON can be held to a schema."""
+        """A call of any XML form is held to JSON between its tags, since only JSON can be held to a schema."""
         call = self._rule(" | ".join(self._call(tool, use) for tool in use.tools.values()))
         match use.form.kind:
             case "json" | "xml" | "pairs":
                 return self._rule(f"{_GAP} {call} {_GAP} {self._text(use.form.closer)}")
             case "array":
                 return self._rule(f'{_GAP} "[" {call} ' + (f'(", " {call})* ' if use.parallel else "") + '"]"')
+            case "dsml":
+                return self._rule(f"({_GAP} {call}){'+' * use.parallel} {_GAP} {self._text(use.form.closer)}")
             case "bare" | "named":
                 return call
 
@@ -93,6 +95,9 @@ class _Writer:
         arguments = self._json(schema, lenient=not tool.strict)
         if use.form.kind == "named":
             return f"{_quoted(tool.name)} {self._text(ARGUMENTS_MARKER)} {arguments}"
+        if use.form.kind == "dsml":
+            header = self._text(f'{INVOKE_OPENER}{tool.name}">')
+            return f"{header} {_GAP} {arguments} {_GAP} {self._text(INVOKE_CLOSER)}"
         key = "parameters" if use.form.kind == "bare" else "arguments"
         # In JSON's own lexemes: the lexer never backtracks, and an answer in JSON may start as a bare call does.
         head = ["{", '"name"', ":", " ", _quoted(tool.name), ",", " ", _quoted(key), ":", " "]

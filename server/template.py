@@ -76,9 +76,9 @@ class ChatTemplate:
 
     @cached_property
     def _separator(self) -> str:
-        """Between text parts: nothing if the template itself runs them together, as Qwen3.5's does."""
+        """Between text parts: what the template itself puts there, if it reads parts as Qwen3.5's does."""
         parts = self._sample([{"type": "text", "text": text} for text in "ab"])
-        return "" if parts and parts == self._sample("ab") else "\n"
+        return next((gap for gap in ("", "\n\n") if parts and parts == self._sample(f"a{gap}b")), "\n")
 
     @cached_property
     def _efforts(self) -> dict[str, str]:

@@ -11,6 +11,8 @@ from recipec.schema.errors import RequestError
 MAX_TOOLS = 512
 ARGUMENTS_MARKER, CALL_ID_MARKER, FUNCTION_OPENER = "[ARGS]", "[CALL_ID]", "<function="
 KEY_OPENER = "<arg_key>"
+DSML = "\uff5cDSML\uff5c"  # one token, with full-width bars
+INVOKE_OPENER, INVOKE_CLOSER = f'<{DSML} invoke name="', f"</{DSML} invoke>"
 
 _INNER_MARKERS = {
     "named": (ARGUMENTS_MARKER, CALL_ID_MARKER),
@@ -29,9 +31,11 @@ class CallForm:
     bare:  {"name": ..., "parameters": {...}}, which needs no opener at the start of an answer
     array: [{"name": ..., "arguments": {...}}, ...]
     named: NAME[ARGS]{...}
+    dsml:  <DSML invoke name="NAME"><DSML parameter name="KEY" string="true">VALUE</DSML parameter></DSML invoke>
+           for each call, then the closer
     """
 
-    kind: Literal["json", "xml", "pairs", "bare", "array", "named"]
+    kind: Literal["json", "xml", "pairs", "bare", "array", "named", "dsml"]
     opener: str
     closer: str = ""
 
@@ -49,6 +53,8 @@ DEFAULT_FORM = CallForm("json", "<tool_call>", "</tool_call>")
 
 def call_form_of(template: str) -> CallForm | None:
     """The form in which a chat template writes calls, if it is one that can be parsed."""
+    if INVOKE_OPENER in template:
+        return CallForm("dsml", f"<{DSML} calls>", f"</{DSML} calls>")
     if "[TOOL_CALLS]" in template:
         return CallForm("named" if ARGUMENTS_MARKER in template else "array", "[TOOL_CALLS]")
     tag = found[1] if (found := re.search(r"<((?:\w+:)?tool_call)>", template)) else None

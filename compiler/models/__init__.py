@@ -1,6 +1,7 @@
 """The models that can be compiled. Opening one imports no torch, so that an unchanged recipe is quick to check."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from recipec.compiler.models import attention_config, deepseek_config, glm_config, hybrid_config, standalone_config
 from recipec.compiler.models.config import DecoderConfig
@@ -41,6 +42,11 @@ class Model:
         if self.standalone and isinstance(self.standalone.shape, BlockShape):
             return self.standalone.shape
         return self.config.dspark.block if self.config.dspark else None
+
+    @property
+    def chat_template(self) -> str | None:
+        """For a family whose checkpoints have none."""
+        return Path(__file__).with_name("deepseek_chat.j2").read_text("utf-8") if self.config.windowed else None
 
     def matching(self, stored: dict[str, StoredTensor]) -> tuple[WeightTable, dict[str, StoredTensor]]:
         """The weight table for a checkpoint, and the tensors that must match its parts, one for one."""

@@ -1,5 +1,7 @@
 """Small chat templates, one for each form of tool call, and tools to go with them."""
 
+from recipec.server.tools import DSML
+
 TURNS = (
     "{% if tools %}<|im_start|>system\n{% for tool in tools %}{{ tool | tojson }}\n{% endfor %}<|im_end|>\n{% endif %}"
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content or '' }}"
@@ -15,6 +17,7 @@ CALLS = {
     "bare": '{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}',
     "array": '[TOOL_CALLS] [{"name": "{{ f.name }}", "arguments": {{ f.arguments | tojson }}}]',
     "named": "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
+    "dsml": '<@ calls><@ invoke name="{{ f.name }}">{{ f.arguments | tojson }}</@ invoke></@ calls>'.replace("@", DSML),
 }
 TEMPLATES = {kind: TURNS.replace("CALL", call) for kind, call in CALLS.items()}
 # `thinking` true opens the reasoning in the prompt, false closes it there, and absent leaves it to the model.

@@ -7,11 +7,11 @@ import pytest
 
 from recipec.server.chat_parser import ChatParser
 from recipec.server.reasoning import Reasoning, reasoning_after
-from recipec.server.tools import call_form_of, tool_use
+from recipec.server.tools import DSML, call_form_of, tool_use
 from tests.server.templates import ADD, SAY, TEMPLATES, THINKING, tool
 
 OPTIONAL, OPEN = (Reasoning("<think>", "</think>", is_open) for is_open in (False, True))
-QUOTE = 'é "}" </tool_call> </function> </arg_value> [TOOL_CALLS]'
+QUOTE = 'é "}" </tool_call> </function> </arg_value> [TOOL_CALLS] </@ parameter> </@ calls>'.replace("@", DSML)
 TWO_CALLS = [("add", {"a": 1, "b": 2}), ("say", {"text": QUOTE})]
 SUM, SPEECH = (json.dumps(arguments) for _, arguments in TWO_CALLS)
 WRITTEN = {
@@ -24,6 +24,11 @@ WRITTEN = {
     "bare": f'<|python_tag|>{{"name": "add", "parameters": {SUM}}}; {{"name": "say", "parameters": {SPEECH}}}',
     "array": f'[TOOL_CALLS] [{{"name": "add", "arguments": {SUM}}}, {{"name": "say", "arguments": {SPEECH}}}]',
     "named": f"[TOOL_CALLS]add[ARGS]{SUM}[TOOL_CALLS]say[CALL_ID]abcdefghi[ARGS]{SPEECH}",
+    "dsml": (
+        '<@ calls>\n<@ invoke name="add">\n<@ parameter name="a" string="false">1</@ parameter>\n'
+        '<@ parameter name="b" string="false">2</@ parameter>\n</@ invoke>\n<@ invoke name="say">\n'
+        f'<@ parameter name="text" string="true">{QUOTE}</@ parameter>\n</@ invoke>\n</@ calls>'
+    ).replace("@", DSML),
 }
 
 
@@ -95,6 +100,8 @@ def test_reasoning(text, reasoning, expected):
         ("bare", '{"name": "Ada", "parameters": {}}'),
         ("bare", ' {"answer": 4} '),
         ("named", "[TOOL_CALLS]add[ARGS]none"),
+        ("dsml", f"Write <{DSML} calls> first."),
+        ("dsml", WRITTEN["dsml"][:75]),
     ],
 )
 def test_what_is_not_a_call_stays_in_the_content(kind, text):
@@ -109,6 +116,14 @@ def test_a_broken_call_does_not_take_the_next_with_it():
 def test_a_call_in_pairs_may_have_no_arguments_or_no_closer():
     text = "<tool_call>now</tool_call><tool_call>say<arg_key>text</arg_key><arg_value>007</arg_value>"
     assert parsed(text, use=use_of("pairs")) == ("", "", [("now", {}), ("say", {"text": "007"})])
+
+
+def test_an_invocation_says_which_values_are_strings_and_outlasts_a_broken_one():
+    whole = (
+        '<@ invoke name="now">\n\n</@ invoke><@ invoke name="add"><@ parameter name="a" string="true">1</@ parameter>'
+    )
+    text, broken = f"<@ calls>{whole}</@ invoke>".replace("@", DSML), f'<{DSML} invoke name="say">?'
+    assert parsed(text + broken, use=use_of("dsml")) == ("", broken, [("now", {}), ("add", {"a": "1"})])
 
 
 def test_content_and_calls_are_passed_on_before_the_end():

@@ -15,11 +15,11 @@ from recipec.server.chat_parser import ChatParser
 from recipec.server.grammars import Grammars, Vocabulary
 from recipec.server.reasoning import Reasoning
 from recipec.server.structure import structure_of
-from recipec.server.tools import call_form_of, tool_use
+from recipec.server.tools import DSML, call_form_of, tool_use
 from tests.server.templates import ADD, DIGIT, TEMPLATES, tool
 
 EOS, OTHER_EOS, PADDING = 2, 0, 128
-MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
+MARKERS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>", DSML]
 A_IS_2 = {"type": "object", "properties": {"a": {"const": 2}}, "required": ["a"], "additionalProperties": False}
 THINKS = Reasoning("<think>", "</think>", is_open=False)
 
@@ -166,6 +166,7 @@ def test_whatever_a_forced_grammar_allows_parses_as_a_valid_call(rig, kind, choi
         ("json", 'So.<tool_call>\n{"name": "f", "arguments": {"a": N}}\n</tool_call>'),
         ("bare", '{"name": "f", "parameters": {"a": N}}'),
         ("named", 'So.[TOOL_CALLS]f[ARGS]{"a": N}'),
+        ("dsml", 'So.<@ calls>\n<@ invoke name="f">\n{"a": N}\n</@ invoke>\n</@ calls>'.replace("@", DSML)),
     ],
 )
 def test_a_strict_tool_binds_its_calls_and_leaves_text_free(rig, kind, call):
