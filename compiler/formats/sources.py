@@ -128,8 +128,8 @@ class _Finder:
         if integer or data.dtype in _FLOATS or not (fused or len(part.shape) == 2):
             self._take(name, _INTEGERS if integer else _FLOATS, [part.shape])
             return source
-        if not fused and (scales := f"{_module(part.name)}.scale") in self._tensors:
-            return self._microscaled(source, name, scales)
+        if not fused and f"{_module(part.name)}.scale" in self._tensors:
+            return self._microscaled(source, name)
         stems = [part.name, f"{part.name}_weight"] if fused else [part.name]
         if weight.lookup:
             stems.append(f"{_module(_module(part.name))}.weight")  # a table's shards may share one scale
@@ -138,12 +138,14 @@ class _Finder:
         self._take(name, (*_FLOATS, "F8_E4M3", "U8"), [part.shape])
         return self._fp8(source, part.shape, stems)
 
-    def _microscaled(self, source: Source, name: str, scales: str) -> Source:
+    def _microscaled(self, source: Source, name: str) -> Source:
         """DeepSeek's own form: a power of two to each 32 columns of one row, or to each square of that side."""
         layout: Layout = "mxfp4" if source.data.dtype in ("I8", "U8") else "mxfp8"
         self._take(name, (*_FLOATS, "F8_E4M3", "I8", "U8"), [(source.rows, source.columns // item_columns(layout))])
         across, side = self._scale_columns(source, layout), SCALE_COLUMNS[layout]
-        found = self._take(scales, ["F8_E8M0"], [(source.rows, across), (-(-source.rows // side), across)])
+        found = self._take(
+            f"{_module(name)}.scale", ["F8_E8M0"], [(source.rows, across), (-(-source.rows // side), across)]
+        )
         return replace(source, layout=layout, scales=(found,), scale_rows=1 if found.shape[0] == source.rows else side)
 
     def _nvfp4(self, source: Source, name: str, shape: tuple[int, ...], stems: list[str]) -> Source:

@@ -6,7 +6,7 @@ from pathlib import Path
 from recipec.schema.buffers import ITEM_BYTES
 from recipec.schema.shards import StoredTensor
 
-BYTES = {"U8": 1, "F8_E4M3": 1, "BF16": 2, "U16": 2, "F32": 4, "U32": 4, "I64": 8}
+BYTES = {"U8": 1, "I8": 1, "F8_E4M3": 1, "F8_E8M0": 1, "BF16": 2, "U16": 2, "F32": 4, "U32": 4, "I64": 8}
 
 
 def stored(dtype, *shape):
