@@ -198,8 +198,8 @@ def _invocation(text: str) -> tuple[Call, str]:
         arguments[found[1]], text = found[3] if found[2] == "true" else _typed(found[3], set()), text[found.end() :]
     if text.startswith(INVOKE_CLOSER):
         return _call(header[1], arguments), text.removeprefix(INVOKE_CLOSER)
-    may_grow = _ARGUMENT_OPENER.startswith(text[: len(_ARGUMENT_OPENER)]) or INVOKE_CLOSER.startswith(text)
-    raise Unfinished if may_grow else NotACall
+    in_argument = _ARGUMENT_OPENER.startswith(text[: len(_ARGUMENT_OPENER)])
+    raise Unfinished if in_argument or INVOKE_CLOSER.startswith(text) else NotACall
 
 
 def _typed(text: str, types: set[str]) -> object:
