@@ -1,7 +1,7 @@
 """Which graphs a bundle holds."""
 
 from recipec.compiler.recipe import MAX_SPECULATIVE_TOKENS, Recipe, Shape
-from recipec.compiler.recipe_yaml import Origin
+from recipec.compiler.recipe_origin import Origin
 from recipec.compiler.wording import listed
 from recipec.schema.buffers import PAGE_TOKENS, pages_for
 from recipec.schema.errors import RecipeError
@@ -16,6 +16,7 @@ DEFAULT_MAX_WIDTH = {
     "eagle3": 6,
     "dflash": MAX_WIDTH,
     "dspark": MAX_WIDTH,
+    "custom": MAX_WIDTH,
 }
 _MIXED_CHUNK = 448  # rows; with the rounds beside it, four whole tiles of 128
 _SCORED_CHUNK = 256  # rows, each of which has float32 logits in scratch

@@ -10,11 +10,13 @@ from typing import Any, Protocol
 
 from recipec.compiler.hashing import digest_of, in_parallel, remembered_digest
 from recipec.compiler.progress import Reporter
-from recipec.compiler.recipe import ModelSource, RecipeFile, own_name, user_path
+from recipec.compiler.recipe import ModelSource, RecipeFile
+from recipec.compiler.recipe_layers import own_name, user_path
 from recipec.compiler.recipe_yaml import decode_text
 from recipec.compiler.wording import listed, shown
 from recipec.schema.errors import CheckpointError
 from recipec.schema.manifest import CheckpointIdentity
+from recipec.schema.shards import StoredTensor
 
 CONFIG_FILE = "config.json"
 
@@ -29,6 +31,11 @@ class Files(Protocol):
     names: frozenset[str]
 
     def fetch(self, name: str) -> Path: ...
+
+    def is_local(self, name: str) -> bool: ...
+
+    def remote_header(self, name: str) -> dict[str, StoredTensor]:
+        """That of a safetensors file which is not local. Nothing else of it is fetched."""
 
     def explain_absence(self) -> None:
         """Raises if `names` may be incomplete."""
@@ -45,6 +52,12 @@ class FolderFiles:
 
     def fetch(self, name: str) -> Path:
         return self._folder / name
+
+    def is_local(self, name: str) -> bool:
+        return True
+
+    def remote_header(self, name: str) -> dict[str, StoredTensor]:
+        raise AssertionError("a folder's files are all local")
 
     def explain_absence(self) -> None:
         """A folder's listing is complete."""
@@ -115,7 +128,7 @@ def open_checkpoint(
     if not source.checkpoint:
         return None
     origin, key = recipe_file.origin, (section, "checkpoint")
-    path = recipe_file.folder / user_path(source.checkpoint)
+    path = origin.place(key).folder / user_path(source.checkpoint)
     with reading(str(path)):
         is_folder, exists = path.is_dir(), path.exists()
     if is_folder:
@@ -125,7 +138,7 @@ def open_checkpoint(
     if exists:
         raise origin.error(key, f"is the file {path}; give the folder that holds {CONFIG_FILE}")
     if not _HUB_ID.fullmatch(source.checkpoint):
-        if not origin.lines:
+        if not origin.places:
             raise CheckpointError(f"{origin.name} is not a recipe, a checkpoint folder or a Hub id (OWNER/NAME)")
         raise origin.error(key, f"is neither a Hub id (OWNER/NAME) nor a folder: there is nothing at {path}")
 

@@ -8,7 +8,9 @@ from recipec.compiler.checkpoint import CONFIG_FILE, Checkpoint, reading
 from recipec.compiler.formats.bands import Bands, Quantize, choose_bands
 from recipec.compiler.formats.declared import MODELOPT_FILE, refuse_unimplemented
 from recipec.compiler.formats.sources import match_tensors
+from recipec.compiler.hashing import in_parallel
 from recipec.compiler.models import Model
+from recipec.compiler.models.standalone_tables import DRAFT_COLUMNS
 from recipec.compiler.pickled_tensors import converted
 from recipec.compiler.progress import Reporter
 from recipec.compiler.wording import listed
@@ -18,6 +20,7 @@ from recipec.schema.shards import StoredTensor, read_header
 _SINGLE_FILE = "model.safetensors"
 _INDEX_FILE = "model.safetensors.index.json"
 _PICKLE_FILE = "pytorch_model.bin"  # read for a stand-alone drafter, which is small and often has nothing else
+_REQUESTS = 16  # to the Hub at once
 
 
 @dataclass(frozen=True)
@@ -35,13 +38,19 @@ def read_tensors(
         header = _header(path, str(path))
         return CheckpointTensors(plan_weights(model, header, checkpoint.files.label, quantize), {path: digest})
     homes = _homes(checkpoint)
-    paths = {file: checkpoint.path(file) for file in sorted(set(homes.values())) or [_SINGLE_FILE]}
-    stored: dict[str, StoredTensor] = {}
-    for file, path in paths.items():
-        header = _header(path, checkpoint.label(file))
-        stored |= {name: tensor for name, tensor in header.items() if homes.get(name, file) == file}
-    bands = plan_weights(model, stored, checkpoint.files.label, quantize)
+    paths = {file: checkpoint.path(file) for file in _files(homes)}
+    bands = plan_weights(model, _stored(checkpoint, homes), checkpoint.files.label, quantize)
     return CheckpointTensors(bands, checkpoint.hash_large_files(paths, reporter))
+
+
+def preview_bands(checkpoint: Checkpoint, model: Model, quantize: Quantize | None) -> Bands:
+    """As `read_tensors` would choose them, with no weights downloaded. A pickle is taken to match its config."""
+    if model.standalone and _is_pickled(checkpoint):
+        return choose_bands(model.weights, None, quantize, ranks=model.ranks)
+    bands = plan_weights(model, _stored(checkpoint, _homes(checkpoint)), checkpoint.files.label, quantize)
+    if DRAFT_COLUMNS in bands:  # it is made from stored values, and only its shape matters here
+        bands |= choose_bands({DRAFT_COLUMNS: model.weights[DRAFT_COLUMNS]}, None, None)
+    return bands
 
 
 def plan_weights(model: Model, stored: dict[str, StoredTensor], label: str, quantize: Quantize | None = None) -> Bands:
@@ -55,7 +64,26 @@ def tensor_names(checkpoint: Checkpoint, pickled: bool = False) -> list[str]:
     if pickled and _is_pickled(checkpoint):
         path, _ = _unpickled(checkpoint, Reporter(False))
         return list(_header(path, str(path)))
-    return list(_homes(checkpoint) or _header(checkpoint.path(_SINGLE_FILE), checkpoint.label(_SINGLE_FILE)))
+    return list(_homes(checkpoint) or _stored(checkpoint, {}))
+
+
+def is_remote_pickle(checkpoint: Checkpoint) -> bool:
+    return _is_pickled(checkpoint) and not checkpoint.files.is_local(_PICKLE_FILE)
+
+
+def _files(homes: dict[str, str]) -> list[str]:
+    return sorted(set(homes.values())) or [_SINGLE_FILE]
+
+
+def _stored(checkpoint: Checkpoint, homes: dict[str, str]) -> dict[str, StoredTensor]:
+    files = _files(homes)
+    remote = [file for file in files if not checkpoint.files.is_local(file)]
+    fetched = dict(zip(remote, in_parallel(checkpoint.files.remote_header, remote, threads=_REQUESTS), strict=True))
+    stored: dict[str, StoredTensor] = {}
+    for file in files:
+        header = fetched[file] if file in fetched else _header(checkpoint.path(file), checkpoint.label(file))
+        stored |= {name: tensor for name, tensor in header.items() if homes.get(name, file) == file}
+    return stored
 
 
 def _is_pickled(checkpoint: Checkpoint) -> bool:

@@ -1,17 +1,20 @@
 """The passes from a recipe to a bundle, in order."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from recipec.compiler import bundle_writer
-from recipec.compiler.checkpoint_tensors import read_tensors
+from recipec.compiler.checkpoint_tensors import CheckpointTensors, preview_bands, read_tensors
 from recipec.compiler.fingerprint import fingerprint, tool_versions
 from recipec.compiler.progress import Reporter
-from recipec.compiler.recipe import open_recipe, user_path
-from recipec.compiler.resolve import check_targets, resolve
+from recipec.compiler.recipe import open_recipe
+from recipec.compiler.recipe_layers import user_path
+from recipec.compiler.resolve import Resolved, check_targets, resolve
 from recipec.schema.codec import encode_program
-from recipec.schema.manifest import FORMAT, FORMAT_VERSION, Manifest
+from recipec.schema.errors import BundleError
+from recipec.schema.manifest import FORMAT, FORMAT_VERSION, CheckpointIdentity, Manifest
 from recipec.schema.targets import CPU
 
 DEFAULT_OUTPUT = Path("bundles")
@@ -24,11 +27,21 @@ class Compiled:
     rebuilt: bool  # False: the bundle was up to date already
 
 
+@dataclass(frozen=True)
+class Inputs:
+    stored: dict[str, CheckpointTensors]  # by role
+    checkpoints: dict[str, CheckpointIdentity]
+    tools: dict[str, str]
+    fingerprint: str
+
+
 def compile_recipe(
     source: str | Path,
     output: Path | None = None,
     *,
     targets: Sequence[str],
+    overrides: Sequence[str] = (),
+    weights: bool = True,
     mtp_only: bool = False,
     speculative_token_capacity: int | None = None,
     draft_tokens: int | None = None,
@@ -38,30 +51,22 @@ def compile_recipe(
     """Compiles a recipe file, or the default recipe for a Hub id or a checkpoint folder."""
     reporter = Reporter(progress)
     targets = check_targets(targets)
-    written = open_recipe(source)
-    tools = tool_versions(targets, written.recipe.verifier)
+    written = open_recipe(source, overrides)
+    tool_versions(targets, written.recipe.verifier)  # a missing tool is named before anything is downloaded
 
-    destination = DEFAULT_OUTPUT / written.recipe.name if output is None else user_path(str(output))
+    default = DEFAULT_OUTPUT / (written.recipe.name + ("" if weights else "-no-weights"))
+    destination = default if output is None else user_path(str(output))
     bundle_writer.clear_leftovers(destination)
     old = bundle_writer.existing_manifest(destination)
+    if old and old.has_weights and not weights:
+        raise BundleError(f"{destination} is a whole bundle, which --no-weights would replace; choose another output")
 
-    resolved = resolve(
-        written,
-        targets,
-        reporter,
-        mtp_only=mtp_only,
-        draft_tokens=draft_tokens,
-        token_capacity=speculative_token_capacity,
-        adaptive=adaptive,
-    )
-    stored = {
-        opened.spec.role: read_tensors(opened.checkpoint, opened.model, reporter, opened.spec.quantize)
-        for opened in resolved.models
-        if opened.checkpoint and not opened.spec.random_weights
-    }
-    checkpoints = {opened.spec.role: opened.checkpoint.identity for opened in resolved.models if opened.checkpoint}
-    inputs = fingerprint(resolved, checkpoints, tools)
-    if old and old.fingerprint == inputs and bundle_writer.is_intact(destination, old):
+    given = {"draft_tokens": draft_tokens, "token_capacity": speculative_token_capacity, "adaptive": adaptive}
+    options: dict[str, Any] = {name: value for name, value in given.items() if value is not None}
+    options |= {"mtp_only": True} if mtp_only else {}
+    resolved = resolve(written, targets, reporter, fetch_weights=weights, **options)
+    inputs = read_inputs(resolved, reporter, options, weights)
+    if old and old.fingerprint == inputs.fingerprint and bundle_writer.is_intact(destination, old):
         return Compiled(destination, old, rebuilt=False)
 
     # These import torch, which takes longer than everything above.
@@ -69,7 +74,8 @@ def compile_recipe(
     from recipec.compiler.shard_writer import plan_shards, write_shards
     from recipec.compiler.standalone_tensors import settle_bands
 
-    if "drafter" in stored and resolved.models[1].model.standalone:
+    stored = dict(inputs.stored)
+    if weights and "drafter" in stored and resolved.models[1].model.standalone:
         theirs = stored["target"].bands if "target" in stored else {}
         settled = settle_bands(stored["drafter"].bands, theirs, resolved.models[0].model.config)
         stored["drafter"] = replace(stored["drafter"], bands=settled)
@@ -80,21 +86,21 @@ def compile_recipe(
     text = resolved.models[0].text
     plans = [
         plan
-        for opened in resolved.models
+        for opened in (resolved.models if weights else ())
         for plan in plan_shards(opened.model, stored.get(opened.spec.role), resolved.spec.dtype)
     ]
 
     with bundle_writer.staged_bundle(destination) as folder:
         files = bundle_writer.write_files(folder, programs | built.files | (text.files if text else {}))
-        files |= write_shards(plans, folder, destination, old, reporter)
+        files |= write_shards(plans, folder, destination, old, reporter) if weights else {}
         manifest = Manifest(
             format=FORMAT,
             format_version=FORMAT_VERSION,
             name=written.recipe.name,
-            fingerprint=inputs,
-            tools=tools,
+            fingerprint=inputs.fingerprint,
+            tools=inputs.tools,
             recipe=resolved.recipe.model_dump(mode="json"),
-            checkpoints=checkpoints,
+            checkpoints=inputs.checkpoints,
             serving=resolved.serving,
             targets=targets,
             catalog=resolved.spec.catalog,
@@ -104,7 +110,36 @@ def compile_recipe(
             cuda=built.cuda,
             files=dict(sorted(files.items())),
             ranks=spec.target.ranks,
+            options=options,
+            has_weights=weights,
         )
         bundle_writer.write_manifest(folder, manifest)
     bundle_writer.remember_shards(destination, manifest)
     return Compiled(destination, manifest, rebuilt=True)
+
+
+def read_inputs(
+    resolved: Resolved,
+    reporter: Reporter,
+    options: Mapping[str, Any],
+    weights: bool,
+    known: Mapping[str, CheckpointIdentity] | None = None,
+) -> Inputs:
+    """With `known`, the identities in some bundle, no weights are downloaded: a commit on the Hub never changes."""
+    stored, checkpoints, layouts = {}, {}, []
+    for opened in resolved.models:
+        if not (checkpoint := opened.checkpoint):
+            continue
+        role, files, quantize = opened.spec.role, checkpoint.files, opened.spec.quantize
+        if weights and known is not None and files.revision:
+            same = role in known and (known[role].source, known[role].revision) == (files.name, files.revision)
+            checkpoints[role] = known[role] if same else checkpoint.identity
+            continue
+        if weights and not opened.spec.random_weights:
+            stored[role] = read_tensors(checkpoint, opened.model, reporter, quantize)
+        elif not opened.spec.random_weights:
+            stored[role] = CheckpointTensors(preview_bands(checkpoint, opened.model, quantize), {})
+            layouts += [band.arrays(resolved.spec.dtype) for own in stored[role].bands.values() for band in own]
+        checkpoints[role] = checkpoint.identity
+    tools = tool_versions(resolved.spec.targets, resolved.recipe.verifier)
+    return Inputs(stored, checkpoints, tools, fingerprint(resolved, checkpoints, tools, options, weights, layouts))

@@ -9,7 +9,6 @@ from recipec.codegen.toolchain import find_toolchain
 from recipec.compiler.hashing import digest_of
 from recipec.compiler.resolve import Resolved
 from recipec.schema.errors import RecipeError
-from recipec.schema.manifest import CheckpointIdentity
 from recipec.schema.targets import CPU
 
 _SOURCE_FOLDERS = ("schema", "ops", "codegen", "compiler")
@@ -27,9 +26,9 @@ def tool_versions(targets: tuple[str, ...], verifier: str) -> dict[str, str]:
     return tools
 
 
-def fingerprint(resolved: Resolved, checkpoints: dict[str, CheckpointIdentity], tools: dict[str, str]) -> str:
-    spec = resolved.spec
-    return digest_of([resolved.recipe, resolved.serving, spec.catalog, spec.targets, checkpoints, tools, _sources()])
+def fingerprint(resolved: Resolved, *inputs: object) -> str:
+    spec, outlines = resolved.spec, [opened.spec.outline for opened in resolved.models]
+    return digest_of([resolved.recipe, resolved.serving, spec.catalog, spec.targets, outlines, *inputs, _sources()])
 
 
 def _version(distribution: str) -> str | None:

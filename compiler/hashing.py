@@ -24,10 +24,10 @@ _Item = TypeVar("_Item")
 _Result = TypeVar("_Result")
 
 
-def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item]) -> list[_Result]:
+def in_parallel(work: Callable[[_Item], _Result], items: Iterable[_Item], threads: int | None = None) -> list[_Result]:
     """Threads suffice: hashing, file I/O and dtype conversion all release the interpreter's lock."""
     # More threads than cores, so that a last shard or two do not start when the rest have finished.
-    with ThreadPoolExecutor(min(_MAX_THREADS, 2 * (os.cpu_count() or 1))) as pool:
+    with ThreadPoolExecutor(threads or min(_MAX_THREADS, 2 * (os.cpu_count() or 1))) as pool:
         return list(pool.map(work, items))
 
 

@@ -1,14 +1,19 @@
 """One commit of a Hugging Face repository, fetched file by file, or from the cache when the Hub is out of reach."""
 
+import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import HfApi, errors, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
+from recipec.codegen.cache import cache_folder
+from recipec.compiler.hashing import digest_of
 from recipec.compiler.progress import Reporter
 from recipec.schema.errors import CheckpointError
+from recipec.schema.shards import StoredTensor
 
 _TIMEOUT_SECONDS = 10
 _CONFIG = "config.json"
@@ -39,16 +44,47 @@ class HubFiles:
             self.revision = self._snapshot.name
 
     def fetch(self, name: str) -> Path:
-        if (self._snapshot / name).is_file():
+        if self.is_local(name):
             return self._snapshot / name
         if self._outage:
             raise self._failure(self._outage)
         return self._download(name)
 
+    def is_local(self, name: str) -> bool:
+        return (self._snapshot / name).is_file()
+
+    def remote_header(self, name: str) -> dict[str, StoredTensor]:
+        """A commit never changes, so its headers are kept."""
+        memo = cache_folder() / "headers" / digest_of([self.name, self.revision, name])
+        try:
+            entries = json.loads(memo.read_bytes())
+        except (OSError, ValueError):
+            entries = self._ask_for_header(name)
+            with suppress(OSError):  # a read-only cache costs only time
+                memo.parent.mkdir(parents=True, exist_ok=True)
+                memo.write_text(json.dumps(entries))
+        path = self._snapshot / name
+        return {
+            tensor: StoredTensor(path, dtype, tuple(shape), begin, end - begin)
+            for tensor, dtype, shape, begin, end in entries
+        }
+
     def explain_absence(self) -> None:
         """Offline, a file that is not listed may only be missing from the cache."""
         if self._outage:
             raise self._failure(self._outage)
+
+    def _ask_for_header(self, name: str) -> list[Any]:
+        self.explain_absence()
+        try:
+            tensors = HfApi().parse_safetensors_file_metadata(self.name, name, revision=self.revision).tensors
+        except errors.RemoteEntryNotFoundError:
+            raise CheckpointError(f"{self.label} has no {name}") from None
+        except errors.SafetensorsParsingError:
+            raise CheckpointError(f"{self.label}/{name} has a damaged safetensors header") from None
+        except Exception as error:
+            raise self._failure(error) from None
+        return [[tensor, info.dtype, info.shape, *info.data_offsets] for tensor, info in tensors.items()]
 
     def _download(self, name: str) -> Path:
         try:

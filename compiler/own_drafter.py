@@ -4,7 +4,7 @@ from recipec.compiler.checkpoint import Checkpoint
 from recipec.compiler.checkpoint_tensors import tensor_names
 from recipec.compiler.models import read_config
 from recipec.compiler.recipe import Drafter
-from recipec.compiler.recipe_yaml import Origin
+from recipec.compiler.recipe_origin import Origin
 from recipec.compiler.spec import ModelSpec
 from recipec.schema.records import MAX_WIDTH
 
@@ -21,7 +21,7 @@ def settle_drafter(drafter: Drafter, target: ModelSpec, checkpoint: Checkpoint |
         raise origin.error(("drafter", "block_size"), complaint)
     if asked and (asked not in _LAYERS or drafter.has_model):
         return drafter
-    config = read_config(target)
+    config = target.outline.config if target.outline else read_config(target)
     kind = "dspark" if config.windowed else "mtp"
     if not config.recurrent or asked not in (None, kind):
         lack = f"this family has no {_LAYERS[asked or kind]}"

@@ -20,9 +20,10 @@ from recipec.compiler.drafters.window_backbone import WindowBackbone
 from recipec.compiler.formats.bands import Band, Bands, choose_bands
 from recipec.compiler.formats.shares import rank_bands
 from recipec.compiler.graph import Graph, Matrix, Storage
-from recipec.compiler.models import open_model
 from recipec.compiler.models.standalone_config import Eagle3Shape
 from recipec.compiler.network import Network
+from recipec.compiler.outside.outline import open_any
+from recipec.compiler.outside.tracing import OutsideDrafter, OutsideNetwork
 from recipec.compiler.spec import ModelSpec, Spec
 from recipec.compiler.weight_table import Weight
 from recipec.schema.arena_check import arena_faults
@@ -51,22 +52,22 @@ def build_programs(spec: Spec, on_kernel: Callable[[int, int], None]) -> Built:
     return Built(tuple(storage.buffers.values()), arena_sizes(storage, list(programs.values())), programs, cuda, files)
 
 
-def trace(spec: Spec) -> tuple[Storage, dict[Entry, Graph]]:
-    """Every program as fused ops. State is declared on first use, so a block's size is known only after all."""
+def trace(spec: Spec, entries: Sequence[Entry] = ()) -> tuple[Storage, dict[Entry, Graph]]:
+    """The programs, by default all, as fused ops. State is declared on first use, so sizes are known only after."""
     storage = Storage()
     round.declare_requests(storage, spec.vocabulary, spec.context, spec.catalog)
-    networks = {}
+    networks: dict[str, Network] = {}
     noisy: dict[Matrix, Weight] = {}
     for model_spec in filter(None, (spec.target, spec.drafter)):
-        model = open_model(model_spec)
-        networks[model.role] = Network(model)
+        model = open_any(model_spec)
+        networks[model.role] = OutsideNetwork(model, model_spec.outline) if model_spec.outline else Network(model)
         bands = spec.bands.get(model.role) or choose_bands(model.weights, None, model_spec.quantize, ranks=model.ranks)
         matrices = _declare_weights(storage, model_spec, rank_bands(bands, model.ranks)[0], spec.dtype)
         if model_spec.random_weights:
             noisy |= {matrix: weight for matrix, weight in matrices.items() if weight.values is None}
     drafter = _drafter(spec, networks)
 
-    graphs = {entry: Graph(storage, spec.dtype, spec.target.ranks) for entry in spec.catalog}
+    graphs = {entry: Graph(storage, spec.dtype, spec.target.ranks) for entry in entries or spec.catalog}
     for entry, graph in graphs.items():
         target, upkeep = networks["target"], drafter if entry.speculation else None
         match entry.kind:
@@ -97,6 +98,8 @@ def _drafter(spec: Spec, networks: Mapping[str, Network]) -> Drafter:
         return BlockDrafter(WindowBackbone(target, dspark), dspark.block, f"{target.role}.mtp")
     if "drafter" not in networks:
         return CopyDrafter()
+    if spec.drafter and (outline := spec.drafter.outline) and outline.is_drafter:
+        return OutsideDrafter(networks["target"], outline)
     model = networks["drafter"].model
     if not (own := model.standalone):
         return ModelDrafter(networks["drafter"])

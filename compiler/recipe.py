@@ -1,19 +1,22 @@
 """The recipe: what a user asks for. Defaults that depend on the checkpoint are settled in `resolve`."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from recipec.compiler.formats.bands import Quantize
+from recipec.compiler.recipe_faults import with_all_faults
+from recipec.compiler.recipe_layers import read_source
+from recipec.compiler.recipe_origin import Fault, FaultyRecipe, Key, Origin
 from recipec.compiler.recipe_values import as_list, choice, count, expand_ranges, folder_name, includes_one, increasing
-from recipec.compiler.recipe_yaml import Key, Origin, read_yaml
+from recipec.compiler.recipe_yaml import Written
 from recipec.compiler.wording import listed, shown, suggestion
 from recipec.schema.buffers import PAGE_TOKENS
-from recipec.schema.errors import RecipeError
-from recipec.schema.manifest import MANIFEST_FILE, RANK_COUNTS
+from recipec.schema.manifest import RANK_COUNTS
 from recipec.schema.records import MAX_WIDTH
 
 MAX_CONCURRENCY = 256
@@ -22,7 +25,7 @@ MAX_PREFILL = 16_384
 MAX_SPECULATIVE_TOKENS = MAX_CONCURRENCY * MAX_WIDTH
 
 CacheRounding = Literal["model", "none"]
-DrafterKind = Literal["none", "copy", "draft_model", "mtp", "eagle3", "dflash", "dspark"]
+DrafterKind = Literal["none", "copy", "draft_model", "mtp", "eagle3", "dflash", "dspark", "custom"]
 Placement = Literal["gpu", "host"]
 Precision = Literal["auto", "float32", "bfloat16"]
 RecurrentCommit = Literal["compact", "checkpoints"]
@@ -32,9 +35,16 @@ WeightSource = Literal["checkpoint", "random"]
 _MTP_KEYS = ("steps", "copies", "reuse_selection")
 
 _Width = Annotated[int, count(1, MAX_WIDTH)]
+_Range = Annotated[str, Field(pattern=r"^[0-9]+ *(-|\u2013|\.\.) *[0-9]+$")]
 _Bucket = Annotated[int, count(PAGE_TOKENS, MAX_PREFILL, step=PAGE_TOKENS)]
+_Buckets = Annotated[
+    tuple[_Bucket, ...], BeforeValidator(as_list, list[_Bucket] | _Bucket | str), AfterValidator(increasing)
+]
 _Widths = Annotated[
-    tuple[_Width, ...], BeforeValidator(expand_ranges), AfterValidator(increasing), AfterValidator(includes_one)
+    tuple[_Width, ...],
+    BeforeValidator(expand_ranges, list[_Width | _Range] | _Width | str),
+    AfterValidator(increasing),
+    AfterValidator(includes_one),
 ]
 
 
@@ -54,6 +64,7 @@ class _Section(BaseModel):
 class ModelSource(_Section):
     checkpoint: str | None = None
     revision: str | None = None
+    implementation: str | None = None
     weights: Annotated[WeightSource, choice(*get_args(WeightSource))] = "checkpoint"
     config: dict[str, Any] = {}
     quantize: Annotated[Quantize, choice(*get_args(Quantize), aliases={"mxfp8": "fp8", "fp4": "nvfp4"})] | None = None
@@ -86,6 +97,8 @@ class Drafter(ModelSource):
     def _infer_kind(cls, fields: Any) -> Any:
         if isinstance(fields, str):
             return {"kind": fields}
+        if isinstance(fields, dict) and fields.get("implementation") and "kind" not in fields:
+            return {"kind": "custom"} | fields
         if isinstance(fields, dict) and (fields.get("checkpoint") or fields.get("config")):
             return {"kind": "draft_model"} | fields
         if isinstance(fields, dict) and any(fields.get(key) is not None for key in _MTP_KEYS):
@@ -98,7 +111,7 @@ class Drafter(ModelSource):
 class Capacities(_Section):
     concurrency: Annotated[int, count(1, MAX_CONCURRENCY)] = 4
     context: Annotated[int, count(2, MAX_CONTEXT)] | None = None
-    prefill: Annotated[tuple[_Bucket, ...], BeforeValidator(as_list), AfterValidator(increasing)] = (64, 512, 4096)
+    prefill: _Buckets = (64, 512, 4096)
     speculative_tokens: Annotated[int, count(1, MAX_SPECULATIVE_TOKENS)] = 128
 
 
@@ -126,6 +139,9 @@ def _auto_or_shapes(value: Any) -> Any:
     return value
 
 
+_Shapes = Annotated[tuple[Shape, ...] | None, BeforeValidator(_auto_or_shapes, list[Shape] | Literal["auto"])]
+
+
 class Recipe(_Section):
     name: Annotated[str, AfterValidator(folder_name)]
     model: Annotated[TargetModel, BeforeValidator(_checkpoint_alone)]
@@ -134,11 +150,11 @@ class Recipe(_Section):
     recurrent_commit: Annotated[RecurrentCommit, choice(*get_args(RecurrentCommit))] = "compact"
     widths: _Widths | None = None
     capacities: Capacities = Capacities()
-    speculative_shapes: Annotated[tuple[Shape, ...] | None, BeforeValidator(_auto_or_shapes)] = None  # None: auto
+    speculative_shapes: _Shapes = None  # None: auto
     parallel: Parallel = Parallel()
 
 
-_SECTIONS: dict[str, type[_Section]] = {
+SECTIONS: dict[str, type[_Section]] = {
     "": Recipe,
     "model": TargetModel,
     "drafter": Drafter,
@@ -152,78 +168,55 @@ _SECTIONS: dict[str, type[_Section]] = {
 class RecipeFile:
     recipe: Recipe
     origin: Origin
-    folder: Path  # checkpoint folders are relative to this
 
 
-def open_recipe(source: str | Path) -> RecipeFile:
-    """Reads a recipe file, or makes the default recipe for a checkpoint folder or a Hub id."""
-    path = user_path(str(source))
+def open_recipe(source: str | Path, overrides: Sequence[str] = ()) -> RecipeFile:
+    """Reads a recipe, or makes the default one for a checkpoint folder or a Hub id. `overrides` are KEY=VALUE."""
+    return with_all_faults(read_source(source, overrides), checked_recipe)
+
+
+def checked_recipe(written: Written) -> RecipeFile:
+    origin = written.origin
     try:
-        exists, is_folder = path.exists(), path.is_dir()
-        is_bundle = is_folder and (path / MANIFEST_FILE).exists() and not (path / "config.json").exists()
-    except OSError as error:
-        raise RecipeError(f"{source} cannot be read: {error.strerror}") from None
-    if is_bundle:
-        raise RecipeError(f"{source} is a compiled bundle; give a recipe, a checkpoint folder or a Hub id")
-    if is_folder or not (exists or path.suffix.lower() in (".yaml", ".yml")):
-        return _checked({"name": own_name(path), "model": {"checkpoint": str(source)}}, Origin(str(source)), Path())
-    fields, origin = read_yaml(path)
-    if not isinstance(fields, dict):
-        raise origin.error((), f"is {shown(fields)}; it needs at least `model: {{checkpoint: HUB_ID_OR_FOLDER}}`")
-    return _checked(fields | {"name": fields.get("name") or path.stem}, origin, path.parent)
-
-
-def user_path(text: str) -> Path:
-    try:
-        return Path(text).expanduser()
-    except RuntimeError:  # no such user, so the tilde is part of a name
-        return Path(text)
-
-
-def own_name(path: Path) -> str:
-    """The last part of a path. A link keeps its own name, and `.` gets its folder's."""
-    return path.resolve().name if path.name in ("", "..") else path.name
-
-
-def _checked(fields: dict[str, Any], origin: Origin, folder: Path) -> RecipeFile:
-    try:
-        recipe = Recipe.model_validate(fields)
+        recipe = Recipe.model_validate(written.fields)
     except ValidationError as error:
-        # A misspelt key also makes the right one missing, and the misspelling is the more useful news.
-        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        raise origin.error(fault["loc"], _complaint(fault)) from None
+        raise FaultyRecipe(origin.fault(fault["loc"], _complaint(fault)) for fault in error.errors()) from None
+    if faults := list(_contradictions(recipe, origin)):
+        raise FaultyRecipe(faults)
+    return RecipeFile(recipe, origin)
+
+
+def _contradictions(recipe: Recipe, origin: Origin) -> Iterator[Fault]:
+    drafter = recipe.drafter
     if recipe.parallel.tensor not in RANK_COUNTS:
-        raise origin.error(("parallel", "tensor"), f"is {recipe.parallel.tensor}; use {listed(RANK_COUNTS)}")
-    _check_source(recipe.model, "model", origin)
-    if recipe.drafter.has_model:
-        _check_source(recipe.drafter, "drafter", origin)
-    elif unused := [
-        key for key, field in ModelSource.model_fields.items() if getattr(recipe.drafter, key) != field.default
-    ]:
-        complaint = (
-            f"is set, but kind {recipe.drafter.kind} has no model of its own; remove it, or use kind draft_model"
-        )
-        raise origin.error(("drafter", unused[0]), complaint)
-    _check_mtp_keys(recipe.drafter, origin)
-    return RecipeFile(recipe, origin, folder)
-
-
-def _check_mtp_keys(drafter: Drafter, origin: Origin) -> None:
-    if drafter.kind != "mtp" and (given := [key for key in _MTP_KEYS if getattr(drafter, key) is not None]):
-        raise origin.error(("drafter", given[0]), f"is set, but kind is {drafter.kind}; remove it, or use kind mtp")
-    if drafter.steps and drafter.copies is False:
+        yield origin.fault(("parallel", "tensor"), f"is {recipe.parallel.tensor}; use {listed(RANK_COUNTS)}")
+    yield from _source_faults(recipe.model, "model", origin)
+    if drafter.has_model:
+        yield from _source_faults(drafter, "drafter", origin)
+    for key, field in ModelSource.model_fields.items():
+        if not drafter.has_model and getattr(drafter, key) != field.default:
+            complaint = f"is set, but kind {drafter.kind} has no model of its own; remove it, or use kind draft_model"
+            yield origin.fault(("drafter", key), complaint)
+    if drafter.kind == "custom" and not drafter.implementation:
+        yield origin.fault(("drafter", "kind"), "is custom, so drafter.implementation must name a class")
+    if drafter.implementation and drafter.has_model and drafter.kind not in ("custom", "draft_model"):
+        yield origin.fault(("drafter", "kind"), f"is {drafter.kind}, which takes no implementation; remove it")
+    for key in _MTP_KEYS:
+        if drafter.kind != "mtp" and getattr(drafter, key) is not None:
+            yield origin.fault(("drafter", key), f"is set, but kind is {drafter.kind}; remove it, or use kind mtp")
+    if drafter.kind == "mtp" and drafter.steps and drafter.copies is False:
         complaint = "leaves the rest of a wide round to copies, which are off; remove it and use narrower widths"
-        raise origin.error(("drafter", "steps"), complaint)
+        yield origin.fault(("drafter", "steps"), complaint)
 
 
-def _check_source(source: ModelSource, section: str, origin: Origin) -> None:
+def _source_faults(source: ModelSource, section: str, origin: Origin) -> Iterator[Fault]:
     if source.checkpoint:
         return
     if source.weights != "random" or not source.config:
         complaint = "is missing; give a Hub id or a folder, or else `weights: random` with a config"
-        raise origin.error((section, "checkpoint"), complaint)
-    if source.revision:
-        raise origin.error((section, "revision"), "is set, but there is no checkpoint; remove it")
+        yield origin.fault((section, "checkpoint"), complaint)
+    elif source.revision:
+        yield origin.fault((section, "revision"), "is set, but there is no checkpoint; remove it")
 
 
 def _complaint(fault: ErrorDetails) -> str:
@@ -237,7 +230,7 @@ def _complaint(fault: ErrorDetails) -> str:
         case "value_error":
             return f"{found}; {fault['ctx']['error']}"
         case "model_type":
-            return f"{found}; it takes the keys {listed(_SECTIONS[str(key[0])].model_fields, 'and')}"
+            return f"{found}; it takes the keys {listed(SECTIONS[str(key[0])].model_fields, 'and')}"
         case "dict_type":
             return f"{found}; use `key: value` pairs"
         case "bool_type" | "bool_parsing":
@@ -250,8 +243,10 @@ def _complaint(fault: ErrorDetails) -> str:
 
 def _key_advice(key: Key) -> str:
     homes = [
-        f"under {name}" if name else "at the top level" for name, s in _SECTIONS.items() if key[-1] in s.model_fields
+        f"under {name}" if name else "at the top level" for name, s in SECTIONS.items() if key[-1] in s.model_fields
     ]
     if homes:
         return f"it belongs {listed(homes)}"
-    return suggestion(key[-1], _SECTIONS[str(key[0]) if len(key) > 1 else ""].model_fields)
+    return suggestion(
+        key[-1], SECTIONS[str(key[0])].model_fields if len(key) > 1 else [*Recipe.model_fields, "extends"]
+    )

@@ -2,9 +2,9 @@
 
 import re
 from itertools import pairwise
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BeforeValidator
+from pydantic import BeforeValidator, WithJsonSchema
 
 from recipec.compiler.wording import suggestion
 from recipec.schema.records import MAX_WIDTH
@@ -23,7 +23,8 @@ def count(low: int, high: int, step: int = 1) -> BeforeValidator:
                 return number
         raise ValueError(f"use {'a whole number' if step == 1 else f'a multiple of {step}'} from {low} to {high}")
 
-    return BeforeValidator(parse)
+    number = {"type": "integer", "minimum": low, "maximum": high} | ({"multipleOf": step} if step > 1 else {})
+    return BeforeValidator(parse, _typed_as(number, {"type": "string", "pattern": r"^\+?[0-9][0-9_,. ]*[kK]?$"}))
 
 
 def choice(*choices: str, aliases: dict[str, str] | None = None) -> BeforeValidator:
@@ -36,7 +37,12 @@ def choice(*choices: str, aliases: dict[str, str] | None = None) -> BeforeValida
             raise ValueError(suggestion(word, choices))
         return word
 
-    return BeforeValidator(parse)
+    return BeforeValidator(parse, _typed_as({"enum": [*choices, *(aliases or ())]}))
+
+
+def _typed_as(*forms: dict[str, Any]) -> Any:
+    """What the JSON Schema allows for a value."""
+    return Annotated[Any, WithJsonSchema({"anyOf": list(forms)})]
 
 
 def as_list(value: Any) -> Any:

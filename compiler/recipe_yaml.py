@@ -3,19 +3,18 @@
 import codecs
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import yaml
 
+from recipec.compiler.recipe_origin import Fault, FaultyRecipe, Key, Origin, Place
 from recipec.schema.errors import RecipeError
 
 MAX_BYTES = 65_536
 MAX_VALUES = 10_000  # with aliases expanded
 MAX_DEPTH = 16
-
-Key = tuple[str | int, ...]
 
 _TAG = "tag:yaml.org,2002:"
 _PLAIN_TAGS = {_TAG + name for name in ("map", "seq", "str", "int", "float", "bool", "null", "timestamp", "value")}
@@ -23,36 +22,32 @@ _NUMBER = re.compile(r"[-+]?(\d[\d_]*\.?\d*|\.\d+)([eE][-+]?\d{1,2})?")
 
 
 @dataclass(frozen=True)
-class Origin:
-    """Where a recipe's values came from, for error messages."""
+class Written:
+    """A recipe before any of its values is checked.
 
-    name: str
-    lines: dict[Key, int] = field(default_factory=dict)
+    Scalars stay text, since YAML's guesses spoil a revision such as 0123; only those under `config` are typed.
+    """
 
-    def place(self, key: Key) -> str:
-        """The file and line of a key, or of its nearest parent if it was left out."""
-        known = (key[:length] for length in range(len(key), 0, -1) if key[:length] in self.lines)
-        return next((f"{self.name}:{self.lines[parent]}" for parent in known), self.name)
-
-    def error(self, key: Key, complaint: str) -> RecipeError:
-        dotted = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in key).removeprefix(".")
-        return RecipeError(f"{self.place(key)}: {dotted or 'the recipe'} {complaint}")
+    fields: Any
+    origin: Origin
+    faults: tuple[Fault, ...] = ()  # that did not stop the reading
 
 
-def read_yaml(path: Path) -> tuple[Any, Origin]:
-    """Scalars stay text, since YAML's guesses spoil a revision such as 0123; only those under `config` are typed."""
-    text = _read_text(path)
-    try:
-        root = yaml.compose(text, _ShallowLoader)
-    except yaml.MarkedYAMLError as error:
-        raise _syntax_error(path, text, error) from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise RecipeError(f"{path}:{line}: this line holds a control character; a recipe is YAML text") from None
-    except RecursionError:
-        raise RecipeError(f"{path}: the recipe is nested more than {MAX_DEPTH} deep") from None
-    reader = _NodeReader(Origin(str(path)))
-    return (None if root is None else reader.value(root, ())), reader.origin
+def read_file(path: Path) -> Written:
+    root, reader = _compose(_read_text(path), str(path)), _NodeReader(Origin(str(path)), path.parent)
+    return Written(None if root is None else reader.value(root, ()), reader.origin, tuple(reader.faults))
+
+
+def read_value(text: str, key: Key, name: str) -> Written:
+    """A recipe that has one key, whose value is this YAML."""
+    if len(text) > MAX_BYTES or len(key) > MAX_DEPTH:
+        raise RecipeError(f"{name[:60]} is too large for a recipe")
+    places = {key[:length]: Place(name) for length in range(1, len(key) + 1)}
+    root, reader = _compose(text, name), _NodeReader(Origin(name, places), folder=None)
+    fields = None if root is None else reader.value(root, key)
+    for part in reversed(key):
+        fields = {part: fields}
+    return Written(fields, reader.origin, tuple(reader.faults))
 
 
 def decode_text(data: bytes) -> str:
@@ -60,6 +55,23 @@ def decode_text(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
         return data.decode("utf-32")
     return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+
+
+def _compose(text: str, name: str) -> yaml.Node | None:
+    try:
+        root: yaml.Node | None = yaml.compose(text, _ShallowLoader)
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(name, text, error) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise _unreadable(name, line, "this line holds a control character; a recipe is YAML text") from None
+    except RecursionError:
+        raise _unreadable(name, None, f"the recipe is nested more than {MAX_DEPTH} deep") from None
+    return root
+
+
+def _unreadable(name: str, line: int | None, message: str) -> FaultyRecipe:
+    return FaultyRecipe([Fault(Place(name, line), (), message)])
 
 
 def _read_text(path: Path) -> str:
@@ -74,20 +86,20 @@ def _read_text(path: Path) -> str:
         text = decode_text(data)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise RecipeError(f"{path}:{line}: this line is not UTF-8 text; save the recipe as UTF-8") from None
+        raise _unreadable(str(path), line, "this line is not UTF-8 text; save the recipe as UTF-8") from None
     # Text pasted from a web page brings no-break spaces, and editors leave tabs at the ends of lines.
     return "\n".join(line.rstrip(" \t") for line in re.split(r"\r\n?|\n", text.replace("\xa0", " ")))
 
 
-def _syntax_error(path: Path, text: str, error: yaml.MarkedYAMLError) -> RecipeError:
+def _syntax_error(name: str, text: str, error: yaml.MarkedYAMLError) -> RecipeError:
     mark = error.problem_mark
     if mark is None or (mark.index >= len(text.rstrip()) and error.context_mark):
         mark = error.context_mark  # an unclosed quote or bracket is only noticed at the end of the file
     line = mark.line if mark else 0
     if "\t" in text.split("\n")[line : line + 1][0]:
-        return RecipeError(f"{path}:{line + 1}: this line holds a tab, which YAML does not allow; use spaces")
+        return _unreadable(name, line + 1, "this line holds a tab, which YAML does not allow; use spaces")
     reason = ", ".join(filter(None, (error.context, error.problem)))
-    return RecipeError(f"{path}:{line + 1}: this is not valid YAML ({reason}); check the indentation and colons")
+    return _unreadable(name, line + 1, f"this is not valid YAML ({reason}); check the indentation and colons")
 
 
 class _ShallowLoader(yaml.SafeLoader):
@@ -100,8 +112,11 @@ class _ShallowLoader(yaml.SafeLoader):
 
 
 class _NodeReader:
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin, folder: Path | None) -> None:
+        """`folder` is that of the file, if the text came from one."""
         self.origin = origin
+        self.faults: list[Fault] = []
+        self._folder = folder
         self._values = 0
 
     def value(self, node: yaml.Node, key: Key, depth: int = 0) -> Any:
@@ -113,7 +128,7 @@ class _NodeReader:
         if isinstance(node, yaml.MappingNode):
             return self._mapping(node, key, depth + 1)
         if isinstance(node, yaml.SequenceNode):
-            self.origin.lines.update({(*key, index): item.start_mark.line + 1 for index, item in enumerate(node.value)})
+            self.origin.places.update({(*key, index): self._place(item) for index, item in enumerate(node.value)})
             return [self.value(item, (*key, index), depth + 1) for index, item in enumerate(node.value)]
         if node.tag == _TAG + "null":
             return None
@@ -123,19 +138,24 @@ class _NodeReader:
         merged: dict[str, Any] = {}
         own: dict[str, Any] = {}
         for name_node, value_node in node.value:
-            line = name_node.start_mark.line + 1
+            place = self._place(name_node)
             if name_node.tag == _TAG + "merge" and isinstance(value_node, yaml.MappingNode):
                 merged = self.value(value_node, key, depth) | merged
                 continue
             if not isinstance(name_node, yaml.ScalarNode):
-                raise RecipeError(f"{self.origin.name}:{line}: a key must be a plain word")
+                raise _unreadable(place.file, place.line, "a key must be a plain word")
             name = name_node.value
-            first_line = self.origin.lines.get((*key, name))
-            self.origin.lines[*key, name] = line
+            first = self.origin.place((*key, name))
+            self.origin.places[*key, name] = place
             if name in own:
-                raise self.origin.error((*key, name), f"is repeated; keep this one or the one on line {first_line}")
+                advice = f"keep this one or the one on line {first.line}" if first.line else "keep one"
+                self.faults.append(self.origin.fault((*key, name), f"is repeated; {advice}"))
             own[name] = self.value(value_node, (*key, name), depth)
         return merged | own
+
+    def _place(self, node: yaml.Node) -> Place:
+        name = self.origin.name
+        return Place(name) if self._folder is None else Place(name, node.start_mark.line + 1, self._folder)
 
 
 def _config_scalar(node: yaml.Node) -> Any:

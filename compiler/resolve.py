@@ -7,14 +7,16 @@ from typing import Any
 from recipec.compiler.catalog import build_catalog, prefill_buckets, settle_shapes
 from recipec.compiler.checkpoint import CONFIG_FILE, Checkpoint, open_checkpoint
 from recipec.compiler.checkpoint_text import GENERATION_FILE, Text, eos_token_ids, read_text, sampling_defaults
-from recipec.compiler.models import CONFIG_KEYS, Model, open_model
+from recipec.compiler.models import CONFIG_KEYS, Model, open_model, read_config
 from recipec.compiler.models.engram import with_token_classes
 from recipec.compiler.models.published import flattened
 from recipec.compiler.models.standalone_config import lifted
+from recipec.compiler.outside.loading import recorded_name, with_outline
+from recipec.compiler.outside.outline import open_any
 from recipec.compiler.own_drafter import settle_drafter
 from recipec.compiler.progress import Reporter
 from recipec.compiler.recipe import ModelSource, Recipe, RecipeFile
-from recipec.compiler.recipe_yaml import Origin
+from recipec.compiler.recipe_origin import Origin
 from recipec.compiler.spec import ModelSpec, MtpSpec, Spec
 from recipec.compiler.standalone_drafter import check_packing, settle_kind, settle_widths
 from recipec.compiler.wording import closest, listed, shown
@@ -55,18 +57,20 @@ def resolve(
     targets: tuple[str, ...],
     reporter: Reporter,
     *,
-    mtp_only: bool,
+    mtp_only: bool = False,
     draft_tokens: int | None = None,
     token_capacity: int | None = None,
     adaptive: bool | None = None,
+    fetch_weights: bool = True,
 ) -> Resolved:
-    """The options override the recipe's shapes."""
+    """The options override the recipe's shapes. Only a pickle needs `fetch_weights`: it has no header to read."""
     recipe, origin = recipe_file.recipe, recipe_file.origin
-    target_spec, checkpoint = _locate(recipe.model, "model", "target", recipe_file, reporter)
+    target_spec, checkpoint = _locate("model", recipe_file, reporter)
+    target_spec = with_outline(target_spec, recipe.model.implementation, origin)
     recipe = recipe.model_copy(update={"drafter": settle_drafter(recipe.drafter, target_spec, checkpoint, origin)})
     drafter = None
     if recipe.drafter.has_model:
-        kind, drafter = _open_drafter(recipe_file, target_spec, reporter)
+        kind, drafter = _open_drafter(recipe_file, target_spec, reporter, fetch_weights)
         recipe = recipe.model_copy(update={"drafter": recipe.drafter.model_copy(update={"kind": kind})})
     mtp, full_checkpoints = _mtp(recipe), recipe.recurrent_commit == "checkpoints"
     target_spec = replace(target_spec, mtp=bool(mtp), draft_block=recipe.drafter.block_size or 0)
@@ -75,7 +79,7 @@ def resolve(
     )
     target = _open(target_spec, checkpoint, reporter)
     block = (drafter or target).model.block
-    recipe = settle_widths(recipe, block, draft_tokens, origin)
+    recipe = settle_widths(recipe, block, drafter.spec if drafter else None, draft_tokens, origin)
     check_packing(recipe, block, origin)
     recipe = settle_shapes(recipe, origin, draft_tokens=draft_tokens, token_capacity=token_capacity, adaptive=adaptive)
     vocabulary = target.model.config.vocabulary
@@ -94,8 +98,8 @@ def resolve(
     capacities = {"context": context, "prefill": prefill_buckets(recipe.capacities.prefill, context)}
     settled = recipe.model_copy(
         update={
-            "model": recipe.model.model_copy(update={"dtype": dtype} | _recorded(target)),
-            "drafter": recipe.drafter.model_copy(update=_recorded(drafter)),
+            "model": recipe.model.model_copy(update={"dtype": dtype} | _recorded(target, recipe.model)),
+            "drafter": recipe.drafter.model_copy(update=_recorded(drafter, recipe.drafter)),
             "capacities": recipe.capacities.model_copy(update=capacities),
         }
     )
@@ -128,15 +132,26 @@ def resolve(
     return Resolved(settled, spec, serving, models)
 
 
-def _open_drafter(recipe_file: RecipeFile, target: ModelSpec, reporter: Reporter) -> tuple[str, OpenedModel]:
+def _open_drafter(
+    recipe_file: RecipeFile, target: ModelSpec, reporter: Reporter, fetch_weights: bool
+) -> tuple[str, OpenedModel]:
     """Its kind, and the model."""
-    source = recipe_file.recipe.drafter
-    spec, checkpoint = _locate(source, "drafter", "drafter", recipe_file, reporter)
-    kind = settle_kind(source.kind, spec, checkpoint, recipe_file.origin)
+    source, origin = recipe_file.recipe.drafter, recipe_file.origin
+    spec, checkpoint = _locate("drafter", recipe_file, reporter)
+    spec = with_outline(
+        spec, source.implementation, origin, target.outline.config if target.outline else read_config(target)
+    )
+    if spec.outline:
+        kind = "custom" if spec.outline.is_drafter else "draft_model"
+    else:
+        kind = settle_kind(source.kind, spec, checkpoint, origin, fetch_weights)
     if kind == "draft_model":
         return kind, _open(spec, checkpoint, reporter)
+    if target.outline and not spec.outline:
+        complaint = f"is {kind}, which reads inner layers that an outside model does not show; use another kind"
+        raise origin.error(("drafter",), complaint)
     spec = replace(spec, drafts_for=target)
-    return kind, OpenedModel(spec, open_model(spec), checkpoint, text=None)
+    return kind, OpenedModel(spec, open_any(spec), checkpoint, text=None)
 
 
 def _mtp(recipe: Recipe) -> MtpSpec | None:
@@ -145,14 +160,14 @@ def _mtp(recipe: Recipe) -> MtpSpec | None:
     return spec if drafter.kind == "mtp" else None
 
 
-def _locate(
-    source: ModelSource, section: str, role: str, recipe_file: RecipeFile, reporter: Reporter
-) -> tuple[ModelSpec, Checkpoint | None]:
+def _locate(section: str, recipe_file: RecipeFile, reporter: Reporter) -> tuple[ModelSpec, Checkpoint | None]:
+    source: ModelSource = getattr(recipe_file.recipe, section)
+    role = "target" if section == "model" else section
     checkpoint = open_checkpoint(source, section, recipe_file, reporter)
     published, overrides = flattened(checkpoint.config if checkpoint else {}), flattened(source.config)
-    if role == "drafter":
+    if role == "drafter" and not source.implementation:
         published, overrides = lifted(published), lifted(overrides)
-    for key in overrides:
+    for key in () if source.implementation else overrides:
         # A config may hold any key, so only a near miss of one that matters is taken for a slip.
         if key not in (*published, *_KNOWN_CONFIG_KEYS) and (meant := closest(key, _KNOWN_CONFIG_KEYS, cutoff=0.85)):
             raise recipe_file.origin.error((section, "config", key), f"is not a known key; did you mean {meant}?")
@@ -166,7 +181,7 @@ def _locate(
 
 
 def _open(spec: ModelSpec, checkpoint: Checkpoint | None, reporter: Reporter) -> OpenedModel:
-    model = open_model(spec)  # before the tokenizer is fetched, so that a refusal comes at once
+    model = open_any(spec)  # before the tokenizer is fetched, so that a refusal comes at once
     text = read_text(checkpoint, reporter, model.chat_template) if checkpoint else None
     if model.config.engram:
         spec = with_token_classes(spec, text.files[TOKENIZER_FILE] if text else None)
@@ -187,9 +202,10 @@ def _laid_over(published: dict[str, Any], overrides: dict[str, Any]) -> dict[str
     return config | overrides
 
 
-def _recorded(opened: OpenedModel | None) -> dict[str, Any]:
+def _recorded(opened: OpenedModel | None, source: ModelSource) -> dict[str, Any]:
     files = opened.checkpoint.files if opened and opened.checkpoint else None
-    return {"checkpoint": files.name, "revision": files.revision} if files else {}
+    identity = {"checkpoint": files.name, "revision": files.revision} if files else {}
+    return identity | {"implementation": recorded_name(source.implementation)}
 
 
 def _check_draft_vocabulary(target: OpenedModel, drafter: OpenedModel, vocabulary: int, origin: Origin) -> None:

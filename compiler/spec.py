@@ -1,11 +1,14 @@
 """What to build, once a recipe has been held against its checkpoints and every default is settled."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from recipec.compiler.formats.bands import Bands, Quantize
 from recipec.schema.buffers import DType
 from recipec.schema.manifest import Entry
+
+if TYPE_CHECKING:
+    from recipec.compiler.outside.outline import Outline
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,7 @@ class ModelSpec:
     full_checkpoints: bool = False  # the reference for the compact recurrent commit
     ranks: int = 1  # between which its weights are split
     drafts_for: "ModelSpec | None" = None  # the target of a stand-alone drafter
+    outline: "Outline | None" = None  # of a model or a drafter from outside the project
 
 
 @dataclass(frozen=True)

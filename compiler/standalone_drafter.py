@@ -1,23 +1,23 @@
 """Finds whether a drafter's checkpoint is EAGLE-3, DFlash or DSpark, and settles the recipe on that."""
 
 from recipec.compiler.checkpoint import Checkpoint
-from recipec.compiler.checkpoint_tensors import tensor_names
+from recipec.compiler.checkpoint_tensors import is_remote_pickle, tensor_names
 from recipec.compiler.models.shapes import BlockShape
 from recipec.compiler.models.standalone_config import recognise
 from recipec.compiler.recipe import Recipe
-from recipec.compiler.recipe_yaml import Origin
+from recipec.compiler.recipe_origin import Origin
 from recipec.compiler.spec import ModelSpec
 from recipec.schema.records import MAX_WIDTH
 
 
-def settle_kind(asked: str, spec: ModelSpec, checkpoint: Checkpoint | None, origin: Origin) -> str:
+def settle_kind(asked: str, spec: ModelSpec, checkpoint: Checkpoint | None, origin: Origin, fetch_weights: bool) -> str:
     """A recipe that gives a drafter's checkpoint and no kind asks for draft_model."""
     if found := recognise(spec):
         kind = found.kind
     elif checkpoint and not spec.random_weights:
         # The original EAGLE-3 may pass for a Llama of one layer.
-        names = tensor_names(checkpoint, pickled=True) if spec.config.get("num_hidden_layers") == 1 else []
-        kind = "eagle3" if any(name.startswith("midlayer.") for name in names) else "draft_model"
+        is_eagle3 = spec.config.get("num_hidden_layers") == 1 and _has_midlayer(checkpoint, fetch_weights)
+        kind = "eagle3" if is_eagle3 else "draft_model"
     else:
         kind = "eagle3" if asked == "eagle3" else "draft_model"
     if asked not in (kind, "draft_model"):
@@ -25,19 +25,30 @@ def settle_kind(asked: str, spec: ModelSpec, checkpoint: Checkpoint | None, orig
     return kind
 
 
-def settle_widths(recipe: Recipe, block: BlockShape | None, draft_tokens: int | None, origin: Origin) -> Recipe:
-    """No round can have more drafts than a block."""
-    if not block:
+def _has_midlayer(checkpoint: Checkpoint, fetch_weights: bool) -> bool:
+    if is_remote_pickle(checkpoint) and not fetch_weights:
+        return True  # no other model of one layer can be read from a pickle
+    return any(name.startswith("midlayer.") for name in tensor_names(checkpoint, pickled=True))
+
+
+def settle_widths(recipe: Recipe, block: BlockShape | None, spec: ModelSpec | None, draft_tokens: int | None, origin: Origin) -> Recipe:
+    """No round can have more drafts than a block, or than an outside drafter has steps."""
+    source = remedy = ""
+    if spec and spec.outline and spec.outline.is_drafter:
+        most = len(spec.outline.passes)
+    elif block:
+        most, section = block.drafts, "drafter.config" if spec else "drafter"
+        source, remedy = f" from its block of {block.size}", f", or raise block_size in {section}"
+    else:
         return recipe
     widths = recipe.widths or [shape.width for shape in recipe.speculative_shapes or ()]
     asked = max(widths, default=1) - 1 if draft_tokens is None else draft_tokens
-    if asked > block.drafts:
-        complaint = f"gives {block.drafts} drafts from its block of {block.size}, and {asked} are asked for"
-        section = "drafter.config" if recipe.drafter.has_model else "drafter"
-        raise origin.error(("drafter",), f"{complaint}; ask for fewer, or raise block_size in {section}")
+    if asked > most:
+        complaint = f"gives {most} drafts{source}, and {asked} are asked for; ask for fewer{remedy}"
+        raise origin.error(("drafter",), complaint)
     if recipe.widths or recipe.speculative_shapes is not None:
         return recipe
-    return recipe.model_copy(update={"widths": tuple(range(1, min(block.drafts + 1, MAX_WIDTH) + 1))})
+    return recipe.model_copy(update={"widths": tuple(range(1, min(most + 1, MAX_WIDTH) + 1))})
 
 
 def check_packing(recipe: Recipe, block: BlockShape | None, origin: Origin) -> None:

@@ -11,6 +11,7 @@ from recipec.runtime.devices.base import Device
 from recipec.runtime.memory import MemoryPlan, plan_memory
 from recipec.runtime.messages import Options, Started
 from recipec.runtime.ranks.group import OnFailure, RankGroup
+from recipec.schema.errors import BundleError
 from recipec.schema.manifest import Entry
 from recipec.schema.program import Program
 
@@ -18,6 +19,8 @@ from recipec.schema.program import Program
 def load(
     bundle: Bundle, catalog: Catalog, options: Options, on_failure: OnFailure | None = None
 ) -> tuple[Device, Started, MemoryPlan]:
+    if not bundle.manifest.has_weights:
+        raise BundleError(f"{bundle.folder} was compiled with --no-weights, so it cannot run; compile it without that")
     with ThreadPoolExecutor(1) as reader:  # decodes the programs while the driver starts, which takes longer
         programs = reader.map(bundle.program, catalog.entries)
         device: Device = (

@@ -113,9 +113,9 @@ def _catalog_faults(manifest: Manifest) -> Iterator[str]:
     kinds = {entry.kind for entry in catalog}
     yield from (f"the catalog has no {kind} graph" for kind in ("init", "snapshot", "restore") if kind not in kinds)
     unstored = _unstored_weights(manifest)
-    if unstored and "fill" not in kinds:
+    if unstored and "fill" not in kinds and manifest.has_weights:
         yield f"weight {min(unstored)} is in no shard, and the catalog has no fill graph"
-    if "fill" in kinds and not unstored:
+    if "fill" in kinds and not unstored and manifest.has_weights:
         yield "the catalog has a fill graph, but every weight is in a shard"
     modes = {entry.speculation for entry in catalog if entry.speculation is not None}
     modes |= {kind == "speculative" for kind in kinds & {"decode", "speculative"}}
@@ -182,7 +182,8 @@ def _write_faults(manifest: Manifest, entry: Entry, program: Program) -> Iterato
             written.add(name)
             if name in read_only and name not in to_fill:
                 yield f"op {index} ({op.name}) writes the {read_only[name]} {name}"
-    yield from (f"weight {name} is in no shard, and no op fills it" for name in sorted(to_fill - written))
+    unfilled = to_fill - written if manifest.has_weights else set()
+    yield from (f"weight {name} is in no shard, and no op fills it" for name in sorted(unfilled))
 
 
 def _all_shard_faults(bundle: Bundle, shard: Shard) -> Iterator[str]:

@@ -1,6 +1,6 @@
 """The manifest: a bundle's readable table of contents."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from pydantic import NonNegativeInt, PositiveInt
@@ -157,6 +157,8 @@ class Manifest:
     cuda: dict[str, CudaTarget]
     files: dict[str, FileRecord]  # every file but the manifest, by its relative path
     ranks: PositiveInt = 1  # tensor-parallel; all have these arenas, buffers and programs
+    options: dict[str, Any] = field(default_factory=dict)  # of the compile, where they overrode the recipe
+    has_weights: bool = True  # False: it has no shards, and can be checked but not run
 
     def shards_of(self, rank: int) -> list[Shard]:
         return [shard for shard in self.shards if shard.rank in (None, rank)]

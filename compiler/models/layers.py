@@ -71,4 +71,4 @@ def feed_forward(net: Blocks, config: DecoderConfig, layer: Layer, x: Buffer) ->
 
 
 def logits(net: Blocks, config: DecoderConfig, x: Buffer, result: str | None = None) -> Buffer:
-    return gathered_logits(net, x, "embedding" if config.tied else "head", config.vocabulary, result)
+    return gathered_logits(net, net.tap("final", x), "embedding" if config.tied else "head", config.vocabulary, result)

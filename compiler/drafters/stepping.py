@@ -1,0 +1,66 @@
+"""The drafters that step on their own output, starting from a feature of the target.
+
+As in an MTP layer, a row pairs the token at its position with the feature of the position before, and is cached at its
+token's position. So a page never depends on what follows it.
+"""
+
+from abc import ABC, abstractmethod
+
+from recipec import ops
+from recipec.compiler import sampler
+from recipec.compiler.blocks import Blocks, rings
+from recipec.compiler.drafters.base import Verified, draft_from_history
+from recipec.compiler.graph import Graph
+from recipec.compiler.rows import Spans, gather_rows, pack_rows
+from recipec.compiler.sampler import Distributions
+from recipec.schema import records
+from recipec.schema.buffers import Buffer
+
+
+class SteppingDrafter(ABC):
+    @property
+    @abstractmethod
+    def feature_width(self) -> int: ...
+
+    @abstractmethod
+    def features(self, net: Blocks, verified: Verified) -> Buffer:
+        """Of the rows that the target has just run."""
+
+    @abstractmethod
+    def step(self, net: Blocks, fed: Buffer, depth: int) -> tuple[Buffer, Buffer]:
+        """What the next step is fed, and logits over the target's vocabulary."""
+
+    def draft(self, graph: Graph, spans: Spans, drafts: int) -> Distributions | None:
+        if not drafts:
+            return None
+        draft_from_history(graph, spans)  # the steps consume those drafts like their own, and carry on from them
+        q = Distributions.allocate(graph, "drafter", cells=drafts * spans.table.shape[0])
+        net = Blocks(graph, pack_rows(graph, spans, "draft"), "drafter")
+        fed = rings.recall(net, self._ring(graph))
+        for depth in range(drafts):
+            if depth:
+                earlier, net = net.rows, Blocks(graph, pack_rows(graph, spans, "draft", depth), "drafter")
+                fed = gather_rows(graph, fed, earlier, net.rows, back=1)
+            fed, logits = self.step(net, fed, depth)
+            sampler.filter_logits(graph, net.rows, logits, into=q)
+            sampler.draw_drafts(graph, net.rows, q)
+        return q
+
+    def absorb(self, graph: Graph, spans: Spans, verified: Verified | None) -> None:
+        """Replaces the drafted rows with those of the true features. Only the ops that lead to a cache are kept."""
+        if verified:
+            net = Blocks(graph, verified.rows, "drafter")
+            self.step(net, self._previous(net, self.features(net, verified)), depth=0)
+
+    def _previous(self, net: Blocks, features: Buffer) -> Buffer:
+        """A request that starts from shared pages has nothing in its ring, so each page keeps its last feature too."""
+        graph, rows = net.graph, net.rows
+        ends = graph.paged_state("drafter.page_end", (self.feature_width,))
+        paging = {"ends": ends, "rows": rows.table, "count": rows.count, "page_table": graph[records.PAGE_TABLE]}
+        graph.emit(ops.standalone.keep_page_ends, x=features, **paging)
+        previous = rings.previous_rows(net, features, self._ring(graph))
+        graph.emit(ops.standalone.recall_page_ends, x=previous, **paging)
+        return previous
+
+    def _ring(self, graph: Graph) -> rings.Ring:
+        return rings.ring(graph, "drafter.features", layers=1, history=1, columns=self.feature_width)

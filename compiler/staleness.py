@@ -1,0 +1,37 @@
+"""Says why compiling a recipe again would not give a bundle."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+from recipec.compiler.driver import read_inputs
+from recipec.compiler.progress import Reporter
+from recipec.compiler.recipe import open_recipe
+from recipec.compiler.resolve import resolve
+from recipec.compiler.wording import shown
+from recipec.schema.changes import changes
+from recipec.schema.manifest import Manifest
+
+
+def stale_parts(manifest: Manifest, source: str | Path, overrides: Sequence[str] = ()) -> list[str]:
+    """Empty if the bundle is fresh. Its own targets and compile options are used, and no weights are downloaded."""
+    quiet, written = Reporter(False), open_recipe(source, overrides)
+    resolved = resolve(written, manifest.targets, quiet, fetch_weights=False, **manifest.options)
+    inputs = read_inputs(resolved, quiet, manifest.options, manifest.has_weights, known=manifest.checkpoints)
+    if inputs.fingerprint == manifest.fingerprint:
+        return []
+    now = json.loads(resolved.recipe.model_dump_json())
+    parts = [
+        f"{key} was {_shown(old)}, and is now {_shown(new)}"
+        for key, old, new in (*changes(manifest.recipe, now), *changes(manifest.tools, inputs.tools))
+    ]
+    parts += [
+        f"the files of {identity.source} have changed"
+        for role, identity in inputs.checkpoints.items()
+        if (old := manifest.checkpoints.get(role)) and old.source == identity.source and old != identity
+    ]
+    return parts or ["the compiler's source, its tuned tiles or an outside implementation has changed"]
+
+
+def _shown(value: object) -> str:
+    return "unset" if value is None else shown(value)
