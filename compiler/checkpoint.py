@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, Protocol
 
-from recipec.compiler.hashing import digest_of, in_parallel, remembered_digest
+from recipec.compiler.hashing import digest_of, in_parallel, remembered_digest, stamp_of
 from recipec.compiler.progress import Reporter
 from recipec.compiler.recipe import ModelSource, RecipeFile
 from recipec.compiler.recipe_layers import own_name, user_path
@@ -32,6 +32,9 @@ class Files(Protocol):
 
     def fetch(self, name: str) -> Path: ...
 
+    def stamp(self) -> object:
+        """Changes when any of the files does."""
+
     def is_local(self, name: str) -> bool: ...
 
     def remote_header(self, name: str) -> dict[str, StoredTensor]:
@@ -52,6 +55,10 @@ class FolderFiles:
 
     def fetch(self, name: str) -> Path:
         return self._folder / name
+
+    def stamp(self) -> object:
+        with reading(self.label):
+            return {name: stamp_of(path.stat()) for name in self.names if (path := self._folder / name).exists()}
 
     def is_local(self, name: str) -> bool:
         return True

@@ -28,7 +28,9 @@ def tool_versions(targets: tuple[str, ...], verifier: str) -> dict[str, str]:
 
 def fingerprint(resolved: Resolved, *inputs: object) -> str:
     spec, outlines = resolved.spec, [opened.spec.outline for opened in resolved.models]
-    return digest_of([resolved.recipe, resolved.serving, spec.catalog, spec.targets, outlines, *inputs, _sources()])
+    return digest_of(
+        [resolved.recipe, resolved.serving, spec.catalog, spec.targets, outlines, *inputs, source_digests()]
+    )
 
 
 def _version(distribution: str) -> str | None:
@@ -38,7 +40,7 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _sources() -> dict[str, str]:
+def source_digests() -> dict[str, str]:
     package = Path(recipec.__file__).parent
     paths = [path for folder in _SOURCE_FOLDERS for path in (package / folder).rglob("[!.]*")]
     return {

@@ -46,7 +46,7 @@ def untouched_digest(path: Path) -> str | None:
     """The SHA-256 that is remembered for a file, unless the file has been touched since."""
     with suppress(OSError, ValueError):
         stamp, digest = json.loads(_memo(path).read_bytes())
-        if stamp == _stamp(path.stat()):
+        if stamp == stamp_of(path.stat()):
             return str(digest)
     return None
 
@@ -79,13 +79,13 @@ def remember_own_file(path: Path, digest: str) -> None:
 def _remember(path: Path, status: os.stat_result, digest: str) -> None:
     with suppress(OSError):  # a read-only cache costs only time
         _memo(path).parent.mkdir(parents=True, exist_ok=True)
-        _memo(path).write_text(json.dumps([_stamp(status), digest]))
+        _memo(path).write_text(json.dumps([stamp_of(status), digest]))
 
 
 def _memo(path: Path) -> Path:
     return cache_folder() / "digests" / hashlib.sha256(bytes(path.resolve())).hexdigest()
 
 
-def _stamp(status: os.stat_result) -> str:
+def stamp_of(status: os.stat_result) -> str:
     """The change time also betrays a copy that kept the size and the modification time."""
     return f"{status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"

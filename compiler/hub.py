@@ -50,6 +50,9 @@ class HubFiles:
             raise self._failure(self._outage)
         return self._download(name)
 
+    def stamp(self) -> object:
+        return self.name, self.revision
+
     def is_local(self, name: str) -> bool:
         return (self._snapshot / name).is_file()
 

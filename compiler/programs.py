@@ -17,9 +17,9 @@ from recipec.compiler.drafters.eagle3 import Eagle3Drafter
 from recipec.compiler.drafters.mtp import MtpDrafter
 from recipec.compiler.drafters.standalone import Attachment
 from recipec.compiler.drafters.window_backbone import WindowBackbone
-from recipec.compiler.formats.bands import Band, Bands, choose_bands
-from recipec.compiler.formats.shares import rank_bands
+from recipec.compiler.formats.bands import Band, Bands
 from recipec.compiler.graph import Graph, Matrix, Storage
+from recipec.compiler.held_weights import Held, held
 from recipec.compiler.models.standalone_config import Eagle3Shape
 from recipec.compiler.network import Network
 from recipec.compiler.outside.outline import open_any
@@ -52,22 +52,27 @@ def build_programs(spec: Spec, on_kernel: Callable[[int, int], None]) -> Built:
     return Built(tuple(storage.buffers.values()), arena_sizes(storage, list(programs.values())), programs, cuda, files)
 
 
-def trace(spec: Spec, entries: Sequence[Entry] = ()) -> tuple[Storage, dict[Entry, Graph]]:
-    """The programs, by default all, as fused ops. State is declared on first use, so sizes are known only after."""
+def trace(spec: Spec) -> tuple[Storage, dict[Entry, Graph]]:
+    """Every program as fused ops."""
+    specs = filter(None, (spec.target, spec.drafter))
+    return trace_some(spec, [held(own, open_any(own), spec.bands.get(own.role)) for own in specs], spec.catalog)
+
+
+def trace_some(spec: Spec, models: Sequence[Held], entries: Sequence[Entry]) -> tuple[Storage, dict[Entry, Graph]]:
+    """State is declared on first use, so a block's size is known only after all."""
     storage = Storage()
     round.declare_requests(storage, spec.vocabulary, spec.context, spec.catalog)
     networks: dict[str, Network] = {}
     noisy: dict[Matrix, Weight] = {}
-    for model_spec in filter(None, (spec.target, spec.drafter)):
-        model = open_any(model_spec)
+    for model_spec, own in zip(filter(None, (spec.target, spec.drafter)), models, strict=True):
+        model = own.model
         networks[model.role] = OutsideNetwork(model, model_spec.outline) if model_spec.outline else Network(model)
-        bands = spec.bands.get(model.role) or choose_bands(model.weights, None, model_spec.quantize, ranks=model.ranks)
-        matrices = _declare_weights(storage, model_spec, rank_bands(bands, model.ranks)[0], spec.dtype)
+        matrices = _declare_weights(storage, model_spec, own.bands, spec.dtype)
         if model_spec.random_weights:
             noisy |= {matrix: weight for matrix, weight in matrices.items() if weight.values is None}
     drafter = _drafter(spec, networks)
 
-    graphs = {entry: Graph(storage, spec.dtype, spec.target.ranks) for entry in entries or spec.catalog}
+    graphs = {entry: Graph(storage, spec.dtype, spec.target.ranks) for entry in entries}
     for entry, graph in graphs.items():
         target, upkeep = networks["target"], drafter if entry.speculation else None
         match entry.kind:

@@ -23,7 +23,7 @@ _KINDS_WITHOUT_A_MODEL = ("none", "copy", "mtp")
 
 def read_source(source: str | Path, overrides: Sequence[str] = ()) -> Written:
     """`source` is a recipe file, a shipped recipe's name, a checkpoint folder or a Hub id."""
-    if path := _recipe_file(str(source)):
+    if path := recipe_file(str(source)):
         written, name = _with_bases(path, seen=()), path.stem
     else:
         written = Written({"model": {"checkpoint": str(source)}}, Origin(str(source)))
@@ -49,7 +49,7 @@ def own_name(path: Path) -> str:
     return path.resolve().name if path.name in ("", "..") else path.name
 
 
-def _recipe_file(source: str) -> Path | None:
+def recipe_file(source: str) -> Path | None:
     """None for a checkpoint. What is on disk wins over a shipped recipe of the same name."""
     path = user_path(source)
     try:

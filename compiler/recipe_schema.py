@@ -27,6 +27,8 @@ _MEANINGS = {
     "steps": "The most drafts that the MTP layer makes in a round. Copies fill the rest.",
     "copies": "Whether copies of the request's own text may replace or extend the MTP layer's drafts.",
     "reuse_selection": "Whether later MTP steps keep the first one's sparse selection.",
+    "block_size": "Drafts in one block of the DSpark layers that the target's own checkpoint holds.",
+    "cache_rounding": "none keeps cache entries in the bundle's dtype, where the model would round them further.",
     "verifier": "The generated verifier, or FlashInfer's chain sampler.",
     "recurrent_commit": "checkpoints is the slower reference for committing recurrent state.",
     "widths": "Drafts + 1 of each compiled round. Increasing, includes 1, at most 8. Ranges such as 1-6 work.",

@@ -31,7 +31,9 @@ def _has_midlayer(checkpoint: Checkpoint, fetch_weights: bool) -> bool:
     return any(name.startswith("midlayer.") for name in tensor_names(checkpoint, pickled=True))
 
 
-def settle_widths(recipe: Recipe, block: BlockShape | None, spec: ModelSpec | None, draft_tokens: int | None, origin: Origin) -> Recipe:
+def settle_widths(
+    recipe: Recipe, block: BlockShape | None, spec: ModelSpec | None, draft_tokens: int | None, origin: Origin
+) -> Recipe:
     """No round can have more drafts than a block, or than an outside drafter has steps."""
     source = remedy = ""
     if spec and spec.outline and spec.outline.is_drafter:

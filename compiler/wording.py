@@ -29,7 +29,10 @@ def listed(items: Iterable[object], conjunction: str = "or", most: int = 12) -> 
 
 
 def closest(word: object, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
-    return next(iter(difflib.get_close_matches(str(word).lower(), list(choices), 1, cutoff)), None)
+    spellings = {choice.lower(): choice for choice in choices}
+    return next(
+        (spellings[match] for match in difflib.get_close_matches(str(word).lower(), spellings, 1, cutoff)), None
+    )
 
 
 def suggestion(word: object, choices: Iterable[str]) -> str:

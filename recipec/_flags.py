@@ -8,10 +8,16 @@ from typer import Argument, Option
 from recipec.schema.errors import RecipecError
 
 ADAPTIVE_NAMES = ("--adaptive/--no-adaptive", "--mtp-adaptive-verification/--no-mtp-adaptive-verification")
+SOURCE_HELP = "A bundle; or a recipe, Hub id or checkpoint folder to compile first."
 
-Source = Annotated[
-    str, Argument(metavar="BUNDLE", help="A bundle; or a recipe, Hub id or checkpoint folder to compile first.")
+Source = Annotated[str, Argument(metavar="BUNDLE", help=SOURCE_HELP)]
+Recipe = Annotated[
+    str, Argument(metavar="RECIPE", help="A recipe file, a shipped recipe's name, a Hub id or a checkpoint folder.")
 ]
+Overrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change one key of the recipe; may be repeated.")
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Device = Annotated[str, Option("--device", metavar="auto|cpu|cuda", help="Where to run.")]
 GpuMemory = Annotated[
     str | None,
@@ -39,6 +45,14 @@ PrefixCache = Annotated[
 ChatTemplate = Annotated[
     Path | None, Option("--chat-template", metavar="FILE", help="A Jinja template to use in place of the bundle's.")
 ]
+
+
+def write_output(path: Path, text: str) -> None:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text, encoding="utf-8", errors="backslashreplace")
+    except OSError as error:
+        raise RecipecError(f"{path} cannot be written: {error.strerror}") from None
 
 
 def draft_limit(draft_tokens: int | None, no_mtp: bool) -> int | None:

@@ -23,8 +23,8 @@ def engine_options(
     if draft_tokens is not None and draft_tokens < 0:
         raise RecipecError(f"draft_tokens is {draft_tokens}, and must be 0 or more")
     return Options(
-        _device(device),
-        None if gpu_memory is None else _memory(gpu_memory),
+        device_choice(device),
+        None if gpu_memory is None else memory_limit(gpu_memory),
         draft_tokens,
         adaptive,
         prefix_cache,
@@ -32,14 +32,14 @@ def engine_options(
     )
 
 
-def _device(name: str) -> Device:
+def device_choice(name: str) -> Device:
     match name:
         case "auto" | "cpu" | "cuda":
             return name
     raise RecipecError(f"the device is {name!r}; choose auto, cpu or cuda")
 
 
-def _memory(given: float | str) -> float:
+def memory_limit(given: float | str) -> float:
     """Bytes, or a share of the card. A bare 24 is refused, since whoever writes it does not mean bytes."""
     if parts := re.fullmatch(r"(\d+\.?\d*|\.\d+) *([a-z]*)", str(given).strip().lower()):
         number, unit = float(parts[1]), parts[2]

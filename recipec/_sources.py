@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from recipec.schema import errors
@@ -14,23 +15,25 @@ from recipec.schema.targets import CPU
 REPORT_FLAG = "--report-to-parent"
 
 
-def bundle_for(source: str | os.PathLike[str], device: str) -> Path:
+def bundle_for(source: str | os.PathLike[str], device: str, overrides: Sequence[str] = ()) -> Path:
     name = os.fspath(source)
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
     try:
         if path.is_dir() and not (path / "config.json").exists():
+            if overrides:
+                raise errors.RecipeError(f"{name} is compiled already, so --set cannot change it; name its recipe")
             return path  # a bundle, or else the loader says why not
         exists = path.exists()
     except OSError as error:
         raise errors.BundleError(f"{name} cannot be read: {error.strerror}") from None
     if not exists and not _may_be_hub_id(name):
         raise errors.BundleError(f"{name} does not exist; give a bundle, a recipe, a checkpoint folder or a Hub id")
-    return _compile_in_child(str(path) if exists else name, device)
+    return _compile_in_child(str(path) if exists else name, device, overrides)
 
 
 def report_to_parent(outcome: Path | errors.RecipecError) -> None:
     """The child's side: a last line on standard output, from which the parent raises an error as itself."""
-    error = None if isinstance(outcome, Path) else type(outcome).__name__
+    error = next((kind.__name__ for kind in type(outcome).__mro__ if kind.__module__ == errors.__name__), None)
     print("\n" + json.dumps({"error": error, "text": str(outcome)}))
 
 
@@ -39,9 +42,10 @@ def _may_be_hub_id(name: str) -> bool:
     return bool(shaped) and not name.startswith("bundles/") and not name.endswith((".yaml", ".yml"))
 
 
-def _compile_in_child(source: str, device: str) -> Path:
+def _compile_in_child(source: str, device: str, overrides: Sequence[str]) -> Path:
     target = ["--target", CPU] if device == "cpu" else []
-    command = [sys.executable, "-P", "-m", "recipec", "compile", REPORT_FLAG, *target, "--", source]
+    flags = [*target, *(f"--set={override}" for override in overrides)]
+    command = [sys.executable, "-P", "-m", "recipec", "compile", REPORT_FLAG, *flags, "--", source]
     # In its own session the child gets one signal, from us, and can clean up undisturbed.
     with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, start_new_session=True) as child:
         try:

@@ -10,13 +10,16 @@ from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+from numpy.typing import NDArray
+
 from recipec._options import Device, engine_options
 from recipec._sources import bundle_for
-from recipec.runtime import engine as runtime
+from recipec._validation import run_checks
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.devices import local_target
 from recipec.runtime.messages import Cancel, Event, FinishReason, Logprobs, Options, Refused
-from recipec.runtime.validate import validate_bundle
+from recipec.runtime.steered_engine import SteeredEngine
 from recipec.schema.errors import RecipecError, RequestError
 from recipec.server.answer import Answer, Chunk
 from recipec.server.grammars import Grammar
@@ -36,6 +39,8 @@ def compile(
     output: _Path | None = None,
     *,
     targets: Sequence[str] | None = None,
+    overrides: Sequence[str] = (),
+    weights: bool = True,
     draft_tokens: int | None = None,
     adaptive: bool | None = None,
     mtp_only: bool = False,
@@ -48,7 +53,9 @@ def compile(
     compiled = compile_recipe(
         os.fspath(source),
         None if output is None else Path(output),
-        targets=[targets] if isinstance(targets, str) else targets or [local_target()],
+        targets=_listed(targets or local_target()),
+        overrides=_listed(overrides),
+        weights=weights,
         mtp_only=mtp_only,
         speculative_token_capacity=speculative_token_capacity,
         draft_tokens=draft_tokens,
@@ -58,14 +65,23 @@ def compile(
     return compiled.path
 
 
-def validate(bundle: _Path) -> list[str]:
-    """The faults of a bundle: none if it is sound."""
-    return validate_bundle(Path(bundle))
+def validate(
+    bundle: _Path,
+    *,
+    recipe: _Path | None = None,
+    overrides: Sequence[str] = (),
+    replay: bool = False,
+    device: Device = "auto",
+) -> list[str]:
+    """The faults of a bundle: none if it is sound, is fresh for any `recipe`, and passes any replay."""
+    checks = run_checks(Path(bundle), None if recipe is None else os.fspath(recipe), _listed(overrides), replay, device)
+    return [fault for check in checks for fault in check.faults]
 
 
 def load(
     source: _Path,
     *,
+    overrides: Sequence[str] = (),
     device: Device = "auto",
     gpu_memory: float | str | None = None,
     draft_tokens: int | None = None,
@@ -76,7 +92,7 @@ def load(
 ) -> "Engine":
     """Loads a bundle. A recipe, a Hub id or a checkpoint folder is compiled first, in a child process."""
     options = engine_options(device, gpu_memory, draft_tokens, adaptive, prefix_cache, history_drafts)
-    bundle = Bundle.open(bundle_for(source, device))
+    bundle = Bundle.open(bundle_for(source, device, _listed(overrides)))
     return Engine(bundle, options, None if chat_template is None else Path(chat_template))
 
 
@@ -111,7 +127,7 @@ class Engine:
 
     def __init__(self, bundle: Bundle, options: Options, chat_template: Path | None) -> None:
         self._text = Text(bundle, chat_template)
-        self._runtime: runtime.Engine | None = runtime.Engine(bundle, options)
+        self._runtime: SteeredEngine | None = SteeredEngine(bundle, options)
         self._started = self._runtime.started
         self._numbers = itertools.count()
         self._inboxes: dict[int, tuple[Answer, deque[Chunk | RequestError]]] = {}
@@ -150,6 +166,18 @@ class Engine:
         grammar = self._text.grammars(structure.param).compile(structure) if structure.needs_grammar else None
         return self._chunks(answer, grammar)
 
+    def draft_logits(self, prompt: _Prompt, drafts: Iterable[int] = ()) -> NDArray[np.float32]:
+        """The drafter's logits, [1 + drafts, vocabulary]: for the token after the prompt, then after each draft.
+
+        The prompt's last token stands for the one that the target has just emitted. No stream may be open.
+        """
+        engine = self._settled_runtime()
+        try:
+            drawn = [operator.index(token) for token in drafts]
+        except TypeError:
+            raise RequestError("drafts must be token ids", "drafts") from None
+        return engine.draft_logits(self._prepared(prompt, {}).tokens, drawn)
+
     def close(self) -> None:
         """Frees the device."""
         self._text.close()
@@ -163,7 +191,7 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _open_runtime(self) -> runtime.Engine:
+    def _open_runtime(self) -> SteeredEngine:
         if self._runtime is None:
             raise RecipecError("this engine is closed")
         return self._runtime
@@ -205,7 +233,7 @@ class Engine:
         if awaiting := self._inboxes.pop(request, None):
             self._cancels.append(awaiting[0].cancellation(request))
 
-    def _settled_runtime(self) -> runtime.Engine:
+    def _settled_runtime(self) -> SteeredEngine:
         """The runtime, once it knows of every request that has ended."""
         engine = self._open_runtime()
         while self._cancels:
@@ -226,6 +254,10 @@ class Engine:
         inbox.append(arrival)
         if isinstance(arrival, RequestError) or arrival.finish_reason:
             self._abandon(event.request)
+
+
+def _listed(given: Sequence[str]) -> Sequence[str]:
+    return [given] if isinstance(given, str) else given
 
 
 def _holds(value: object, kind: type) -> bool:

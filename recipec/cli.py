@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import signal
 import sys
 from contextlib import closing
@@ -11,11 +12,13 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from recipec import _bundle_commands as bundles
 from recipec import _flags as flags
+from recipec import _recipe_commands as recipes
 from recipec._options import engine_options
 from recipec._sources import REPORT_FLAG, bundle_for, report_to_parent
 from recipec.runtime.devices import wake_driver
-from recipec.schema.errors import BundleError, RecipecError
+from recipec.schema.errors import RecipecError, RecipeError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -24,11 +27,14 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # unwinds, so children are stopped
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
+    if os.environ.get("RECIPEC_PORT", "").startswith("tcp://"):  # Kubernetes sets this for a Service named recipec
+        del os.environ["RECIPEC_PORT"]
     _log_to_stderr()
     try:
         app(prog_name="recipec")
     except RecipecError as error:
-        sys.exit(f"error: {error}")
+        lines = str(error).splitlines() if isinstance(error, RecipeError) else [str(error)]  # one fault to a line
+        sys.exit("\n".join(f"error: {line}" for line in lines))
 
 
 def _log_to_stderr() -> None:
@@ -57,7 +63,7 @@ def _commands(
 
 @app.command("compile")
 def _compile(
-    source: Annotated[str, Argument(metavar="RECIPE", help="A recipe, a Hub id or a checkpoint folder.")],
+    source: flags.Recipe,
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="DIR", help="The bundle's folder. Default: bundles/<name>.")
     ] = None,
@@ -65,6 +71,10 @@ def _compile(
         list[str] | None,
         Option("--target", metavar="T", help="cpu, or sm_80 to sm_121; may be repeated. Default: this machine's."),
     ] = None,
+    overrides: flags.Overrides = None,
+    weights: Annotated[
+        bool, Option("--weights/--no-weights", help="Without them, the bundle can be validated but not run.")
+    ] = True,
     draft_tokens: flags.DraftTokens = None,
     no_mtp: flags.NoMtp = False,
     adaptive: Annotated[
@@ -89,6 +99,8 @@ def _compile(
             source,
             output,
             targets=targets,
+            overrides=overrides or (),
+            weights=weights,
             draft_tokens=flags.draft_limit(draft_tokens, no_mtp),
             adaptive=adaptive,
             mtp_only=mtp_only,
@@ -118,6 +130,7 @@ def _run(
     seed: Annotated[int | None, Option(help="One seed gives one text, whatever the drafts.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end-of-sequence token.")] = False,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object, with the tokens of each round.")] = False,
+    overrides: flags.Overrides = None,
     chat_template: flags.ChatTemplate = None,
     device: flags.Device = "auto",
     gpu_memory: flags.GpuMemory = None,
@@ -140,7 +153,7 @@ def _run(
     from recipec.schema.manifest import TOKENIZER_FILE
 
     given = read_prompt(prompt, prompt_ids, raw)
-    bundle = Bundle.open(bundle_for(source, device))
+    bundle = Bundle.open(bundle_for(source, device, overrides or ()))
     with Engine(bundle, options, chat_template) as engine:
         stream = engine.stream(
             given,
@@ -155,23 +168,29 @@ def _run(
         print_answer(stream, as_json=as_json, as_ids=TOKENIZER_FILE not in bundle.manifest.files)
 
 
-@app.command("serve")
+@app.command(
+    "serve",
+    context_settings={"auto_envvar_prefix": "RECIPEC"},
+    epilog="A variable can stand for each flag: RECIPEC_PORT for --port, and so on.",
+)
 def _serve(
-    source: flags.Source,
+    source: Annotated[str, Argument(metavar="BUNDLE", envvar="RECIPEC_BUNDLE", help=flags.SOURCE_HELP)],
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, metavar="P", help="0 picks a free one.")] = 8000,
     served_model_name: Annotated[
         str | None, Option(metavar="NAME", help="The model's name in the API. Default: the bundle's.")
     ] = None,
-    api_key: Annotated[
-        str | None, Option(envvar="RECIPEC_API_KEY", metavar="KEY", help="Require this bearer token.")
-    ] = None,
+    api_key: Annotated[str | None, Option(metavar="KEY", help="Require this bearer token.")] = None,
     max_queue: Annotated[
         int, Option(min=0, metavar="N", help="Answers that may wait for a slot; more get a 429.")
     ] = 1024,
     engine_timeout: Annotated[
         int, Option(min=1, metavar="SECONDS", help="How long a busy engine may stay silent before it counts as failed.")
     ] = 600,
+    overrides: Annotated[
+        list[str] | None,
+        Option("--set", envvar="RECIPEC_SET", metavar="KEY=VALUE", help="Change one key of the recipe."),
+    ] = None,
     chat_template: flags.ChatTemplate = None,
     device: flags.Device = "auto",
     gpu_memory: flags.GpuMemory = None,
@@ -188,10 +207,10 @@ def _serve(
     options = engine_options(
         device, gpu_memory, flags.draft_limit(draft_tokens, no_mtp), adaptive, prefix_cache, history_drafts
     )
-    if api_key == "":
-        raise RecipecError("--api-key is empty; give a key, or leave the flag out")
+    if api_key == "" or (api_key is None and "RECIPEC_API_KEY" in os.environ):
+        raise RecipecError("--api-key is empty, or RECIPEC_API_KEY is; give a key, or leave it out")
     with closing(Port(host, port)) as claimed:
-        folder = bundle_for(source, device)
+        folder = bundle_for(source, device, overrides or ())
         with closing(EngineProcess(folder, options)) as process:
             from recipec.server.serve import Settings, serve  # only now, so that this import overlaps the engine's
 
@@ -200,11 +219,9 @@ def _serve(
             )
 
 
-@app.command("validate")
-def _validate(bundle: Annotated[Path, Argument(metavar="BUNDLE", help="The bundle's folder.")]) -> None:
-    """Check a bundle's files and programs. Exit with 0 if it is sound, else 1."""
-    from recipec.api import validate
-
-    if faults := validate(bundle):
-        raise BundleError("\n  ".join([f"{bundle} is not valid:", *faults]))
-    print(f"{bundle} is valid")
+app.command()(bundles.validate)
+app.command()(bundles.inspect)
+app.command()(bundles.diff)
+app.command()(recipes.init)
+app.command()(recipes.check)
+app.command()(recipes.schema)

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # The shapes of Llama 3.1 8B, for benchmarks. Weights are filled at load: nothing is downloaded, and the output is noise.
 model:
   weights: random

@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # The shapes of Qwen3-8B and of its DSpark drafter, for benchmarks. Weights are filled at load, and the output is noise.
 model:
   weights: random

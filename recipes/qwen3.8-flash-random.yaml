@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # The shapes and storage of Qwen3.8-Flash in 4-bit, for benchmarks: 98 GiB of weights, which are filled at load.
 # Nothing is downloaded, and the output is noise.
 model:

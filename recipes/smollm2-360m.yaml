@@ -1,3 +1,4 @@
+# yaml-language-server: $schema=recipe.schema.json
 # SmolLM2-360M, with the 135M as its draft model. The two share a tokenizer.
 model:
   checkpoint: HuggingFaceTB/SmolLM2-360M-Instruct

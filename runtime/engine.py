@@ -36,7 +36,7 @@ class Engine:
         """`on_failure` hears at once, on any thread, that a tensor-parallel rank has failed."""
         manifest, catalog = bundle.manifest, select_catalog(bundle.manifest, options)
         device, self.started, plan = load(bundle, catalog, options, on_failure)
-        self.device = device
+        self.device, self.catalog = device, catalog
         self._controller: Controller = (
             FixedWidth(catalog.shapes, catalog.fixed_width)
             if catalog.fixed_width
@@ -46,8 +46,8 @@ class Engine:
         self._pool = PagePool(plan.blocks["pages"])
         cache_class = SnapshotCache if manifest.serving.recurrent else PrefixCache
         cache = cache_class(self._pool, range(concurrency, plan.blocks["carried"])) if options.prefix_cache else None
-        slots = Slots(device, manifest, self.started)
-        self._scheduler = Scheduler(catalog, self._controller, slots, concurrency, self._pool, cache)
+        self._slots = Slots(device, manifest, self.started)
+        self._scheduler = Scheduler(catalog, self._controller, self._slots, concurrency, self._pool, cache)
         self._history = History() if options.history_drafts else None
         self._frames = [Frame(device, manifest, index) for index in range(device.depth)]
         self._grammar_builder = ThreadPoolExecutor(1)

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple, Protocol
 
-from recipec.runtime.devices.base import Device
 from recipec.schema.buffers import PAGE_TOKENS, Arena, pages_for
 from recipec.schema.errors import DeviceError
-from recipec.schema.manifest import Manifest, Serving
+from recipec.schema.manifest import Serving
 
 _MAX_SNAPSHOTS = 256
 _SNAPSHOT_SHARE = 0.05  # of the budget, at most
@@ -15,18 +15,60 @@ _RECURRENT_SHARES = 0.25, 0.5  # of the memory that is left over: for its snapsh
 _CACHED_CONTEXTS = 4  # the pool's largest size, as a multiple of what the slots can hold
 
 
+class Sized(Protocol):
+    """A manifest, or what a recipe would put in one."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def serving(self) -> Serving: ...
+    @property
+    def arenas(self) -> Mapping[Arena, int]: ...
+
+
+class Holder(Protocol):
+    """A device, or one that is only imagined."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def depth(self) -> int: ...
+    @property
+    def is_host(self) -> bool: ...
+
+
+class Shortfall(NamedTuple):
+    verdict: str
+    remedy: str | None
+
+
 @dataclass(frozen=True)
 class MemoryPlan:
     blocks: dict[Arena, int]
     context: int  # tokens
+    by_kind: dict[str, int]  # bytes
+    shortfall: Shortfall | None = None  # if it does not fit; the rest then describes the least that it needs
 
 
-def plan_memory(manifest: Manifest, budget: int, device: Device, prefix_cache: bool) -> MemoryPlan:
+def plan_memory(bundle: Sized, budget: int, device: Holder, prefix_cache: bool) -> MemoryPlan:
+    plan = try_memory(bundle, budget, device, prefix_cache)
+    if plan.shortfall:
+        rows = plan.by_kind | {"needed": sum(plan.by_kind.values()), "available": budget}
+        table = (f"  {label:<32}{size / 2**20:>12,.1f} MiB" for label, size in rows.items())
+        raise DeviceError("\n".join(filter(None, [f"{plan.shortfall.verdict}:", *table, plan.shortfall.remedy])))
+    return plan
+
+
+def full_context_needs(bundle: Sized, device: Holder) -> dict[str, int]:
+    """Bytes by kind, with pages for one full context and no prefix cache."""
+    sizes, blocks = _least(bundle, device)
+    by_kind = _by_kind(bundle.serving, sizes, blocks | {"pages": pages_for(bundle.serving.context)})
+    return {kind: size for kind, size in by_kind.items() if size}
+
+
+def try_memory(bundle: Sized, budget: int, device: Holder, prefix_cache: bool) -> MemoryPlan:
     """Takes the pages that full contexts in every slot and the prefix cache could use, or what the budget leaves."""
-    serving = manifest.serving
-    sizes = {arena: size for arena, size in manifest.arenas.items() if arena != "host" or device.is_host}
-    blocks: dict[Arena, int] = dict.fromkeys(manifest.arenas, 1)
-    blocks |= {"slots": serving.concurrency, "carried": serving.concurrency, "frames": device.depth}
+    serving, (sizes, blocks) = bundle.serving, _least(bundle, device)
     blocks["pages"] = needed = 1 if serving.context_is_default else pages_for(serving.context)
     if prefix_cache and serving.recurrent:
         blocks["carried"] += serving.concurrency  # the spares
@@ -35,13 +77,21 @@ def plan_memory(manifest: Manifest, budget: int, device: Device, prefix_cache: b
         blocks["carried"] += min(_MAX_SNAPSHOTS, int(budget * _SNAPSHOT_SHARE) // sizes["carried"])
     fitting = max(0, budget - _total(sizes, blocks | {"pages": 0})) // sizes["pages"]
     if fitting < needed:
-        table = _table(serving, sizes, blocks, budget)
-        remedy = f"\nA capacities.context of {fitting * PAGE_TOKENS} would fit." if fitting else ""
-        raise DeviceError(f"{manifest.name} does not fit on the {device.name}:\n{table}{remedy}")
+        remedy = f"A capacities.context of {fitting * PAGE_TOKENS} would fit." if fitting else None
+        shortfall = Shortfall(f"{bundle.name} does not fit on the {device.name}", remedy)
+        return MemoryPlan(blocks, serving.context, _by_kind(serving, sizes, blocks), shortfall)
     blocks["pages"] = min(
         fitting, serving.concurrency * pages_for(serving.context) * (_CACHED_CONTEXTS if prefix_cache else 1)
     )
-    return MemoryPlan(blocks, min(serving.context, blocks["pages"] * PAGE_TOKENS))
+    return MemoryPlan(blocks, min(serving.context, blocks["pages"] * PAGE_TOKENS), _by_kind(serving, sizes, blocks))
+
+
+def _least(bundle: Sized, device: Holder) -> tuple[dict[Arena, int], dict[Arena, int]]:
+    """The block sizes of the arenas that lie on the device, and how many blocks each arena has at least."""
+    sizes = {arena: size for arena, size in bundle.arenas.items() if arena != "host" or device.is_host}
+    blocks: dict[Arena, int] = dict.fromkeys(bundle.arenas, 1)
+    slots = bundle.serving.concurrency
+    return sizes, blocks | {"slots": slots, "carried": slots, "frames": device.depth}
 
 
 def _recurrent_snapshots(left: int, size: int) -> int:
@@ -53,18 +103,15 @@ def _total(sizes: Mapping[Arena, int], blocks: Mapping[Arena, int]) -> int:
     return sum(size * blocks[arena] for arena, size in sizes.items())
 
 
-def _table(serving: Serving, sizes: Mapping[Arena, int], blocks: Mapping[Arena, int], budget: int) -> str:
+def _by_kind(serving: Serving, sizes: Mapping[Arena, int], blocks: Mapping[Arena, int]) -> dict[str, int]:
     def taken(*arenas: Arena) -> int:
         return sum(sizes[arena] * blocks[arena] for arena in arenas if arena in sizes)
 
     copies = (blocks["carried"] - serving.concurrency) * sizes["carried"]
-    rows = {
+    return {
         "weights": taken("weights", "host"),
         "scratch and results": taken("scratch", "results"),
         f"state of {serving.concurrency} requests": taken("slots", "carried", "frames") - copies,
         "spares and snapshots" if serving.recurrent else "snapshots": copies,
         f"KV pages for {blocks['pages'] * PAGE_TOKENS} tokens": taken("pages"),
-        "needed": _total(sizes, blocks),
-        "available": budget,
     }
-    return "\n".join(f"  {label:<32}{size / 2**20:>12,.1f} MiB" for label, size in rows.items())

@@ -53,7 +53,7 @@ class Scheduler:
         pool: PagePool,
         cache: PrefixCache | SnapshotCache | None,
     ) -> None:
-        self._catalog, self._controller, self._slots, self._pool, self._cache = catalog, controller, slots, pool, cache
+        self._catalog, self.controller, self._slots, self._pool, self._cache = catalog, controller, slots, pool, cache
         self._free_slots = list(reversed(range(concurrency)))
         self._generation = 0
         self._round_is_owed = False  # a prompt has just had a program in which the running requests had no part
@@ -78,7 +78,7 @@ class Scheduler:
         if not idle and any(job.constraint for job in decoding):
             return []  # its masks depend on what is in flight
         batch = self._catalog.batch_for(len(decoding))
-        shape = 1 if prefilling else self._controller.choose(batch, [job.id for job in decoding])
+        shape = 1 if prefilling else self.controller.choose(batch, [job.id for job in decoding])
         width = width_of(shape)
         if not all(self._reserve(job, width) for job in decoding):
             return self._preempt() if idle else []

@@ -24,11 +24,11 @@ class Slots:
 
     def open(self, job: Job) -> None:
         for name, values in slot_contents(job, self._started).items():
-            self._write(job, name, 0, values)
+            self.write(job, name, 0, values)
 
     def map_pages(self, job: Job, first: int) -> None:
         """Enters the job's pages, from this one on, into its page table."""
-        self._write(job, records.PAGE_TABLE, first, np.array(job.pages[first:], np.int32))
+        self.write(job, records.PAGE_TABLE, first, np.array(job.pages[first:], np.int32))
 
     def swap_out(self, job: Job) -> None:
         """Copies its shared pages too, so that it comes back with the same bits whatever the cache does meanwhile."""
@@ -44,10 +44,10 @@ class Slots:
             for block, saved in zip(blocks, job.swapped[arena], strict=True):
                 self._device.restore(arena, block * self._sizes[arena], saved)
         job.swapped = None
-        self._write(job, records.REQUEST, Request.GENERATION, np.array([job.generation], np.int32))
+        self.write(job, records.REQUEST, Request.GENERATION, np.array([job.generation], np.int32))
         self.map_pages(job, 0)
 
-    def _write(self, job: Job, buffer: str, element: int, values: NDArray[Any]) -> None:
+    def write(self, job: Job, buffer: str, element: int, values: NDArray[Any]) -> None:
         offset = job.slot * self._sizes["slots"] + self._offsets[buffer] + element * values.itemsize
         self._device.write("slots", offset, values)
 

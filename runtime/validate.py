@@ -31,24 +31,30 @@ _MAX_THREADS = 1024  # in one CUDA block
 
 def validate_bundle(path: Path) -> list[str]:
     """One line for each fault, each naming its file. Empty if the bundle is sound."""
+    return [fault for faults in faults_by_file(path).values() for fault in faults]
+
+
+def faults_by_file(path: Path) -> dict[str, list[str]]:
+    """Has every file of the bundle, unless the manifest cannot be read."""
     try:
         bundle = Bundle(path, read_manifest(path))
     except BundleError as error:
-        return [str(error)]
+        return {MANIFEST_FILE: [str(error)]}
     manifest = bundle.manifest
-    faults = _in_file(bundle, MANIFEST_FILE, partial(_all_manifest_faults, manifest))
     with ThreadPoolExecutor() as pool:  # hashing releases the interpreter's lock
-        file_faults = dict(zip(manifest.files, pool.map(partial(_file_fault, bundle), manifest.files), strict=True))
-    faults += filter(None, file_faults.values())
+        hashed = dict(zip(manifest.files, pool.map(partial(_file_fault, bundle), manifest.files), strict=True))
+    faults = {MANIFEST_FILE: _in_file(bundle, MANIFEST_FILE, partial(_all_manifest_faults, manifest))}
+    for relative, fault in hashed.items():
+        faults.setdefault(relative, []).extend(filter(None, [fault]))
     # The contents of a file that is already known to be wrong would only repeat that fault in other words.
-    whole = {relative for relative, fault in file_faults.items() if fault is None}
+    whole = {relative for relative, fault in hashed.items() if fault is None}
     for entry in manifest.catalog:
         if entry.file in whole:
-            faults += _in_file(bundle, entry.file, partial(_all_program_faults, bundle, entry))
+            faults[entry.file] += _in_file(bundle, entry.file, partial(_all_program_faults, bundle, entry))
     for shard in manifest.shards:
         if shard.file in whole:
-            faults += _in_file(bundle, shard.file, partial(_all_shard_faults, bundle, shard))
-    return list(dict.fromkeys(faults))
+            faults[shard.file] += _in_file(bundle, shard.file, partial(_all_shard_faults, bundle, shard))
+    return {relative: list(dict.fromkeys(own)) for relative, own in faults.items()}
 
 
 def _in_file(bundle: Bundle, relative: str, check: Callable[[], Iterable[str]]) -> list[str]:

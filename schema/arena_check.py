@@ -9,7 +9,7 @@ from recipec.schema.buffers import ALIGNMENT, Buffer, aligned
 from recipec.schema.program import Op, Program
 
 
-class _Life(NamedTuple):
+class Life(NamedTuple):
     buffer: Buffer
     first: int  # op indices, both included
     last: int
@@ -17,7 +17,7 @@ class _Life(NamedTuple):
 
 def arena_faults(program: Program) -> list[str]:
     """Everything that is wrong with the places of the program's own buffers. Empty if the plan is sound."""
-    lives = _scratch_lives(program)
+    lives = scratch_lives(program)
     return [
         *_placement_faults(program),
         *_first_use_faults(program, lives),
@@ -31,7 +31,7 @@ def arena_faults(program: Program) -> list[str]:
 def live_peak(program: Program) -> int:
     """The largest sum of live scratch bytes, which no plan can go below."""
     changes = [0] * (len(program.ops) + 1)
-    for buffer, first, last in _scratch_lives(program):
+    for buffer, first, last in scratch_lives(program):
         changes[first] += aligned(buffer.size)
         changes[last + 1] -= aligned(buffer.size)
     return max(accumulate(changes))
@@ -59,7 +59,7 @@ def named_by(op: Op) -> set[str]:
     return {*op.reads.values(), *op.writes.values(), *op.workspace.values()}
 
 
-def _scratch_lives(program: Program) -> list[_Life]:
+def scratch_lives(program: Program) -> list[Life]:
     first: dict[str, int] = {}
     last: dict[str, int] = {}
     for index, op in enumerate(program.ops):
@@ -67,7 +67,7 @@ def _scratch_lives(program: Program) -> list[_Life]:
             first.setdefault(name, index)
             last[name] = index
     return [
-        _Life(buffer, first[buffer.name], last[buffer.name])
+        Life(buffer, first[buffer.name], last[buffer.name])
         for buffer in program.buffers
         if buffer.arena == "scratch" and buffer.name in first
     ]
@@ -84,14 +84,14 @@ def _placement_faults(program: Program) -> Iterator[str]:
     yield from alignment_faults(program.buffers)
 
 
-def _first_use_faults(program: Program, lives: list[_Life]) -> Iterator[str]:
+def _first_use_faults(program: Program, lives: list[Life]) -> Iterator[str]:
     for buffer, first, _ in lives:
         op = program.ops[first]
         if buffer.name in op.reads.values():
             yield f"op {first} ({op.name}) reads scratch buffer {buffer.name} before any op has written it"
 
 
-def _live_overlaps(lives: list[_Life]) -> Iterator[str]:
+def _live_overlaps(lives: list[Life]) -> Iterator[str]:
     """A sweep through time. The live buffers are kept disjoint and in order, so only two neighbours can collide."""
     # Within one op, births come before deaths: an op's input and output are live together.
     events = sorted(
@@ -117,7 +117,7 @@ def _overlap(one: Buffer, other: Buffer) -> str:
     return f"buffers {one.name} and {other.name} share bytes {start} to {end} of the {one.arena} arena"
 
 
-def _workspace_faults(program: Program, lives: list[_Life]) -> Iterator[str]:
+def _workspace_faults(program: Program, lives: list[Life]) -> Iterator[str]:
     private = {buffer.name for buffer, first, last in lives if first == last}
     shared = {buffer.name for buffer, _, _ in lives} - private
     for index, op in enumerate(program.ops):

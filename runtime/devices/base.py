@@ -14,6 +14,13 @@ from recipec.schema.shards import StoredTensor
 
 POISON = 0xFF  # in every byte: NaN in both float types, and -1 as an integer
 
+_HEADROOM = 512 << 20  # bytes left to the driver, for graphs and kernels
+_NCCL_HEADROOM = 1 << 30  # and to NCCL, which connects the ranks after the arenas have been allocated
+
+
+def cuda_headroom(has_peers: bool) -> int:
+    return _HEADROOM + (_NCCL_HEADROOM if has_peers else 0)
+
 
 def within_limit(free: int, total: int, limit: float | None) -> int:
     """`limit` is in bytes, or a share of `total` if it is at most 1."""

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recipec.runtime.devices import nccl
-from recipec.runtime.devices.base import POISON, Member, RankDevice, within_limit
+from recipec.runtime.devices.base import POISON, Member, RankDevice, cuda_headroom, within_limit
 from recipec.runtime.devices.capture import Capturer
 from recipec.runtime.devices.driver import checked, cu, gpu_target, host_bytes, visible_gpu
 from recipec.runtime.devices.host import available_memory
@@ -21,8 +21,6 @@ from recipec.schema.manifest import CudaTarget
 from recipec.schema.program import Program
 from recipec.schema.shards import StoredTensor
 
-_HEADROOM = 512 << 20  # bytes left to the driver, for graphs and kernels
-_NCCL_HEADROOM = 1 << 30  # and to NCCL, which connects the ranks after the arenas have been allocated
 _PINNED: tuple[Arena, ...] = ("frames", "host")  # host memory, which kernels address directly
 _HOST_HEADROOM = 1 << 30  # bytes left unpinned beside the host arena, for the processes themselves
 
@@ -70,7 +68,7 @@ class CudaDevice(RankDevice):
 
     def memory_budget(self, limit: float | None) -> int:
         free, total = checked(cu.cuMemGetInfo())
-        return max(0, within_limit(free, total, limit) - _HEADROOM - (_NCCL_HEADROOM if self._member else 0))
+        return max(0, within_limit(free, total, limit) - cuda_headroom(has_peers=self._member is not None))
 
     def allocate(self, arenas: Mapping[Arena, int], blocks: Mapping[Arena, int], buffers: Sequence[Buffer]) -> None:
         if "host" in arenas and self._fills_host:

@@ -7,14 +7,8 @@ import pytest
 
 from recipec import RecipecError
 from recipec._options import engine_options
+from tests.cli.harness import recipec
 from tests.server.harness import RECIPEC, tiny_recipe
-
-
-def recipec(*words, status=0, **options) -> subprocess.CompletedProcess:
-    result = subprocess.run([*RECIPEC, *map(str, words)], capture_output=True, text=True, **options)
-    assert result.returncode == status, result.stderr
-    assert "Traceback" not in result.stderr
-    return result
 
 
 def test_help_and_version():

@@ -1,8 +1,11 @@
 """Checkpoints as listings of names, dtypes and shapes, with no bytes behind them."""
 
+import json
 import math
 from pathlib import Path
 
+from recipec.compiler.models import open_model
+from recipec.compiler.spec import ModelSpec
 from recipec.schema.buffers import ITEM_BYTES
 from recipec.schema.shards import StoredTensor
 
@@ -23,3 +26,19 @@ def tensors_read(bands, listing, prefix=""):
 def gibibytes(bands):
     arrays = [array for parts in bands.values() for band in parts for array in band.arrays("bfloat16").values()]
     return sum(math.prod(array.shape) * ITEM_BYTES[array.dtype] for array in arrays) / 2**30
+
+
+def write_headers(folder, config):
+    """A BF16 checkpoint at any size, whose weights are a hole in a sparse file."""
+    model = open_model(ModelSpec("target", config, "config.json", random_weights=False))
+    header, end = {}, 0
+    for part in (part for weight in model.weights.values() for part in weight.parts):
+        span = [end, end := end + math.prod(part.shape) * BYTES["BF16"]]
+        header[part.name] = {"dtype": "BF16", "shape": part.shape, "data_offsets": span}
+    folder.mkdir()
+    (folder / "config.json").write_text(json.dumps(config))
+    text = json.dumps(header).encode()
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + end)
+    return folder

@@ -8,6 +8,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 from huggingface_hub import constants
 
+from recipec.compiler.check import check_recipe
+from recipec.compiler.driver import compile_recipe
+from recipec.compiler.footprint import arenas_of
+from recipec.compiler.staleness import stale_parts
 from recipec.schema.errors import CheckpointError
 from tests.checkpoints import write_recipe
 from tests.compiler.front_end import edit_json, resolved, tensors_of
@@ -27,6 +31,9 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(200, json.dumps({"id": "org/tiny", "sha": COMMIT, "siblings": files}).encode())
         elif "org/gated" in self.path:
             self.reply(403, error="GatedRepo")
+        elif wanted := self.headers["Range"]:
+            first, last = map(int, wanted.removeprefix("bytes=").split("-"))
+            self.reply(206, (folder / name).read_bytes()[first : last + 1])
         else:
             self.server.asked.add(name)
             self.reply(200, (folder / name).read_bytes())
@@ -100,3 +107,20 @@ def test_weights_that_are_not_cached_need_the_hub(hub, monkeypatch, config_cache
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     with pytest.raises(CheckpointError, match=r"cannot be reached \(HF_HUB_OFFLINE is set\)"):
         tensors_of("org/tiny")
+
+
+def test_only_a_whole_compile_downloads_weights(hub, tmp_path, monkeypatch):
+    small = ["capacities={concurrency: 1, prefill: 64}", "widths=1"]
+    options = {"targets": ["cpu"], "overrides": small, "progress": False}
+    checked = check_recipe("org/tiny", small, "cpu", arenas_of)
+    bare = compile_recipe("org/tiny", tmp_path / "bare", weights=False, **options)
+    assert "model.safetensors" not in hub.asked
+    whole = compile_recipe("org/tiny", tmp_path / "whole", **options)
+    assert checked.arenas == bare.manifest.arenas == whole.manifest.arenas
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "another machine"))
+    hub.asked.clear()
+    assert stale_parts(whole.manifest, "org/tiny", small) == stale_parts(bare.manifest, "org/tiny", small) == []
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert check_recipe("org/tiny", small, "cpu", arenas_of).arenas == checked.arenas
+    assert "model.safetensors" not in hub.asked

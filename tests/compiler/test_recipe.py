@@ -1,5 +1,4 @@
 import time
-from pathlib import Path
 
 import pytest
 
@@ -118,6 +117,57 @@ def test_a_hub_id_or_a_folder_stands_for_its_default_recipe(tmp_path):
         open_recipe("recipes/absent.yaml")
 
 
-def test_shipped_recipes_are_valid():
-    names = {open_recipe(path).recipe.name for path in (Path(__file__).parents[2] / "recipes").glob("*.yaml")}
-    assert names >= {"smollm2-135m", "smollm2-360m", "qwen3-8b", "llama-1b-random", "llama-8b-random"}
+@pytest.fixture
+def base(tmp_path):
+    (tmp_path / "bases").mkdir()
+    (path := tmp_path / "bases/base.yaml").write_text(
+        "name: base\n"
+        "model: {checkpoint: a/b, revision: v1, config: {x: 1, y: 2}}\n"
+        "drafter: {kind: draft_model, checkpoint: a/c, fixed_width: 2}\n"
+        "widths: 1-4\n"
+        "capacities: {concurrency: 8, context: 4k}\n"
+    )
+    return path
+
+
+def test_extends_merges_sections_and_replaces_the_rest(base, tmp_path):
+    recipe = read(tmp_path, "extends: bases/base.yaml\nmodel: {config: {y: 3}}\nwidths: 1-2\ncapacities: {context: }")
+    assert (recipe.name, recipe.widths, recipe.model.revision, recipe.model.config) == (
+        "tiny",
+        (1, 2),
+        "v1",
+        {"x": 1, "y": 3},
+    )
+    assert (recipe.capacities.concurrency, recipe.capacities.context, recipe.drafter.checkpoint) == (8, None, "a/c")
+    assert open_recipe(tmp_path / "tiny.yaml").origin.place(("model", "checkpoint")).folder == base.parent
+    assert read(tmp_path, "extends: smollm2\ndrafter: none").model.checkpoint.endswith("135M-Instruct")
+
+
+def test_set_gives_what_writing_it_would(base):
+    recipe = open_recipe(base, ["capacities.context=32k", "model=a/d", "model.config.x=1e-5", "drafter=None"]).recipe
+    assert (recipe.name, recipe.capacities.context, recipe.capacities.concurrency) == ("base", 32768, 8)
+    assert (recipe.model.checkpoint, recipe.model.revision, recipe.model.config["x"]) == ("a/d", None, 1e-5)
+    assert (recipe.drafter.kind, recipe.drafter.checkpoint) == ("none", None)
+    assert open_recipe("smollm2", ["drafter.checkpoint=a/c"]).recipe.drafter.kind == "draft_model"
+
+
+@pytest.mark.parametrize(
+    ("text", "overrides", "message"),
+    [
+        ("extends: tiny.yaml", [], r"tiny.yaml:1: extends .* leads back to this file"),
+        ("extends: absent.yaml", [], "there is no file"),
+        ("extends: smolm2", [], r"did you mean smollm2\?"),
+        ("extends: [a, b]", [], "give one recipe file"),
+        ("extend: smollm2", [], r"did you mean extends\?"),
+        ("extends: bases/base.yaml\ndrafter: {kind: mtp, steps: 9}", [], r"tiny.yaml:2: drafter.steps is 9"),
+        ("extends: bases/base.yaml", ["model.checkpoint="], r"^--set model.checkpoint: model.checkpoint is missing"),
+        (PLAIN, ["capacities.contxt=1"], r"^--set capacities.contxt: .* did you mean context\?"),
+        (PLAIN, ["widths"], "write KEY=VALUE"),
+        (PLAIN, ["widths=[1"], "^--set widths.*not valid YAML"),
+        (PLAIN, ["widths.a.b=1"], "^--set widths.a.b: widths is"),
+    ],
+)
+def test_a_wrong_variant_names_where_it_was_written(base, tmp_path, text, overrides, message):
+    (tmp_path / "tiny.yaml").write_text(text)
+    with pytest.raises(RecipeError, match=message):
+        open_recipe(tmp_path / "tiny.yaml", overrides)

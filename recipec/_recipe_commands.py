@@ -1,0 +1,110 @@
+"""The commands for writing recipes: init, check and schema."""
+
+import gc
+import json
+import sys
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import replace
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from recipec import _flags as flags
+from recipec.schema.errors import RecipeError
+
+_Target = Annotated[
+    str | None,
+    Option("--target", metavar="T", help="cpu, or sm_80 to sm_121. Default: this machine's; a GPU with --gpu-memory."),
+]
+
+
+def init(
+    context: typer.Context,
+    checkpoint: Annotated[str, Argument(metavar="CHECKPOINT", help="A Hub id or a checkpoint folder.")],
+    output: Annotated[
+        str | None, Option("--output", "-o", metavar="FILE", help="- prints the recipe. Default: <name>.yaml.")
+    ] = None,
+    drafter: Annotated[
+        str | None, Option(metavar="CHECKPOINT", help="A draft model, or an EAGLE-3, DFlash or DSpark drafter.")
+    ] = None,
+    gpu_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="The card's memory, such as 24GB. Default: this machine's.")
+    ] = None,
+    gpus: Annotated[
+        int | None, Option(min=1, metavar="N", help="Cards that it may use. Default: this machine's.")
+    ] = None,
+    target: _Target = None,
+) -> None:
+    """Write a short recipe that suits a model, its drafter and the card."""
+    measure = context.with_resource(_tracing())
+    from recipec._cards import card_for, local_gpus, local_memory
+    from recipec._starter import starter_recipe
+    from recipec.compiler.recipe_layers import own_name, recipe_file, user_path
+    from recipec.compiler.recipe_schema import SCHEMA_FILE, recipe_schema
+    from recipec.runtime.devices import local_target
+
+    if recipe_file(checkpoint):
+        raise RecipeError(f"{checkpoint} is a recipe; give a checkpoint, or vary it with `extends: {checkpoint}`")
+    path = user_path(output or f"{own_name(user_path(checkpoint)).lower()}.yaml")
+    if output != "-" and path.exists():
+        raise RecipeError(f"{path} exists, and is left alone; choose another --output")
+    card = card_for(target, gpu_memory)
+    if card.memory is None and card.target == local_target():
+        card = replace(card, memory=local_memory())
+    recipe = starter_recipe(checkpoint, drafter, card, gpus or local_gpus(), path.parent, measure)
+    if output == "-":
+        print(recipe, end="")
+        return
+    flags.write_output(path, recipe)
+    if not path.with_name(SCHEMA_FILE).exists():
+        flags.write_output(path.with_name(SCHEMA_FILE), recipe_schema())
+    print(path)
+
+
+def check(
+    context: typer.Context,
+    source: flags.Recipe,
+    overrides: flags.Overrides = None,
+    gpu_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="Fail unless it fits in this much of a card, such as 24GB.")
+    ] = None,
+    target: _Target = None,
+    as_json: flags.Json = False,
+) -> None:
+    """List all of a recipe's faults, or else its graphs and its memory. No weights are downloaded."""
+    measure = context.with_resource(_tracing())
+    from recipec._cards import card_for
+    from recipec._reports.check import check_report, check_text, fault_report
+    from recipec._reports.text import printable
+    from recipec.compiler.check import check_recipe
+    from recipec.compiler.recipe_origin import FaultyRecipe
+
+    card = card_for(target, gpu_memory)
+    try:
+        checked = check_recipe(source, overrides or (), card.target, measure)
+    except FaultyRecipe as error:
+        if not as_json:
+            raise
+        print(json.dumps(fault_report(error.faults), indent=1))
+        raise typer.Exit(1) from None
+    report = check_report(checked, card)
+    print(json.dumps(report, indent=1) if as_json else printable(check_text(checked, report)), flush=True)
+    if not report["ok"] and not as_json:
+        print(f"error: {report['faults'][0]['message']}", file=sys.stderr, flush=True)
+    raise typer.Exit(not report["ok"])
+
+
+def schema() -> None:
+    """Print the JSON Schema of recipes, for editors."""
+    from recipec.compiler.recipe_schema import recipe_schema
+
+    print(recipe_schema(), end="")
+
+
+def _tracing() -> AbstractContextManager[Callable[..., Any]]:
+    from recipec._tracer import tracing_child
+
+    gc.disable()  # a large model's tables are a million objects with no cycles, which it would search in vain
+    return tracing_child()

@@ -1,0 +1,66 @@
+"""The report of `recipec check`."""
+
+from collections import defaultdict
+from typing import Any
+
+from recipec._cards import Card
+from recipec._reports import text
+from recipec.compiler.check import Checked
+from recipec.compiler.recipe_origin import Fault, dotted
+from recipec.runtime.memory import full_context_needs, try_memory
+from recipec.schema.buffers import PAGE_TOKENS
+
+
+def fault_report(faults: list[Fault]) -> dict[str, Any]:
+    rows = [(fault.place.file, fault.place.line, dotted(fault.key) or None, fault.message) for fault in faults]
+    return {"ok": False, "faults": [dict(zip(("file", "line", "key", "message"), row, strict=True)) for row in rows]}
+
+
+def check_report(checked: Checked, card: Card) -> dict[str, Any]:
+    spec, budget = checked.resolved.spec, card.budget(checked.resolved.spec.target.ranks)
+    plan = None if budget is None else try_memory(checked, budget, card, prefix_cache=True)
+    messages = [". ".join(filter(None, plan.shortfall))] if plan and plan.shortfall else []
+    faults = [{"file": None, "line": None, "key": None, "message": message} for message in messages]
+    return {
+        "ok": not faults,
+        "faults": faults,
+        "name": checked.name,
+        "target": card.target,
+        "recipe": checked.resolved.recipe.model_dump(mode="json"),
+        "graphs": [entry.name for entry in spec.catalog],
+        "left_out": checked.left_out,
+        "memory": {
+            "by_kind": plan.by_kind if plan else full_context_needs(checked, card),
+            "host": 0 if card.is_host else checked.arenas.get("host", 0),
+            "kv_per_token": checked.arenas["pages"] // PAGE_TOKENS,
+            "available": budget,
+            "context": plan.context if plan else checked.serving.context,
+        },
+    }
+
+
+def check_text(checked: Checked, report: dict[str, Any]) -> str:
+    recipe, serving, memory = checked.resolved.recipe, checked.serving, report["memory"]
+    ranks = recipe.parallel.tensor
+    head = (
+        f"{checked.name}: {recipe.model.checkpoint or 'random weights'} in {serving.dtype} for {report['target']}; "
+        f"drafter {serving.drafter}; concurrency {serving.concurrency}; context {serving.context:,}"
+    )
+    parts = [
+        head,
+        text.section(f"Catalog: {len(report['graphs'])} graphs", text.catalog_rows(checked.resolved.spec.catalog)),
+    ]
+    by_reason = defaultdict(list)
+    for name, reason in checked.left_out.items():
+        by_reason[reason].append(name)
+    parts += [text.section(f"Left out, since {reason}", text.wrapped(names)) for reason, names in by_reason.items()]
+    rows = memory["by_kind"] | {"total": sum(memory["by_kind"].values())}
+    rows |= {} if memory["available"] is None else {"available": memory["available"]}
+    rows |= {"weights in pinned host memory": memory["host"]} if memory["host"] else {}
+    whose = f" of each of {ranks} ranks" if ranks > 1 else ""
+    title = f"Memory{whose}, with {text.size(memory['kv_per_token'])} of KV to a token"
+    parts.append(text.sizes(title, rows))
+    if report["ok"] and memory["available"] is not None:
+        lowered = f", with the context lowered to {memory['context']:,} tokens" * (memory["context"] < serving.context)
+        parts.append(f"It fits{lowered}.")
+    return "\n\n".join(parts)

@@ -1,0 +1,154 @@
+"""The first recipe for a checkpoint: it tries settings against the card, and says why it kept each."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import yaml
+
+from recipec._cards import Card
+from recipec._reports.text import size
+from recipec.compiler.check import Checked, Measure, check_recipe
+from recipec.compiler.recipe_layers import user_path
+from recipec.compiler.recipe_origin import FaultyRecipe
+from recipec.compiler.recipe_schema import EDITOR_HINT
+from recipec.runtime.memory import full_context_needs, try_memory
+from recipec.schema.buffers import PAGE_TOKENS
+from recipec.schema.errors import DeviceError
+from recipec.schema.manifest import RANK_COUNTS
+
+_USEFUL_CONTEXT = 4096  # tokens that every running request should have room for
+_CONCURRENCIES = (32, 16, 8, 4, 2, 1)
+_MODEST_CONCURRENCY = 4  # on a CPU, or on a card of unknown size
+_DRAFTERS = {
+    "copy": "copies from the request's own text; a `checkpoint` here adds a learned drafter",
+    "mtp": "the checkpoint's own multi-token prediction layer",
+    "draft_model": "a smaller model with the same vocabulary",
+}
+
+
+@dataclass(frozen=True)
+class _Setting:
+    key: str
+    value: str | int
+    reason: str = ""
+
+    @property
+    def override(self) -> str:
+        return f"{self.key}={_scalar(self.value)}"
+
+
+_Check = Callable[[list[_Setting]], Checked]
+
+
+def starter_recipe(checkpoint: str, drafter: str | None, card: Card, gpus: int, folder: Path, measure: Measure) -> str:
+    """The YAML of a recipe that is to lie in `folder`."""
+
+    def check(settings: list[_Setting]) -> Checked:
+        return check_recipe(checkpoint, [setting.override for setting in settings], card.target, measure)
+
+    given = [_Setting("drafter.checkpoint", drafter)] if drafter else []
+    given += _window_limit(check, given)
+    checked, savings = _fitted(check, given, card, gpus)
+    concurrency, context = _capacities(checked, card)
+    kind, widths = checked.serving.drafter, checked.resolved.recipe.widths or (1,)
+    limit = "the model's limit" if context == checked.serving.context else "the most that fits"
+    settings = [
+        _Setting("model.checkpoint", _relative(checkpoint, folder)),
+        _Setting("drafter.kind", kind, _DRAFTERS.get(kind, "as its checkpoint says")),
+        *([_Setting("drafter.checkpoint", _relative(drafter, folder))] if drafter else []),
+        _Setting("widths", f"1-{widths[-1]}", "drafts + 1; serving chooses among them for each round"),
+        _Setting("capacities.concurrency", concurrency, "requests that run at once"),
+        _Setting("capacities.context", context, f"tokens of prompt and output: {limit}"),
+        *savings,
+    ]
+    weights = size(full_context_needs(checked, card)["weights"])
+    where = f"a {card.name} ({card.target})" if card.memory and not card.is_host else card.target
+    remark = f"# For {where}, where its weights take {weights}. `recipec check` shows the rest."
+    return "\n".join([EDITOR_HINT, remark, _yaml(settings)])
+
+
+def _window_limit(check: _Check, given: list[_Setting]) -> list[_Setting]:
+    """A sliding window bounds the context, and the default is refused for exceeding it."""
+    models = check([*given, _Setting("capacities.context", 2)]).resolved.models
+    limits = [
+        limit
+        for opened in models
+        for limit in (opened.model.config.max_positions, opened.model.config.sliding_window)
+        if limit
+    ]
+    return [_Setting("capacities.context", min(limits))]
+
+
+def _fitted(check: _Check, given: list[_Setting], card: Card, gpus: int) -> tuple[Checked, list[_Setting]]:
+    """The first way in which one request of a useful length fits. Those that keep the weights exact come first."""
+    plain = check(given)
+    if _has_room(plain, card, concurrency=1):
+        return plain, []
+    tables = any(weight.lookup for weight in plain.resolved.models[0].model.weights.values())
+    hosted = [_Setting("model.lookup_tables", "host", "to fit the card")] if tables else []
+    splits = [
+        [_Setting("parallel.tensor", ranks, "GPUs, since one is too small")]
+        for ranks in RANK_COUNTS[1:]
+        if ranks <= gpus
+    ]
+    packings = [
+        [_Setting("model.quantize", name, "to fit the card, at some cost in accuracy")] for name in ("fp8", "nvfp4")
+    ]
+    ways = [[], *splits, *([*split, *packing] for packing in packings for split in ([], *splits))]
+    for savings in filter(None, ([*hosted, *way] for way in ways)):
+        try:
+            checked = check([*given, *savings])
+        except FaultyRecipe:  # such as heads that these ranks cannot share
+            continue
+        if _has_room(checked, card, concurrency=1):
+            return checked, savings
+    weights = size(full_context_needs(plain, card)["weights"])
+    raise DeviceError(
+        f"{plain.name} has {weights} of weights, and does not fit on the {card.name} even when packed; "
+        "give --gpus, or a larger --gpu-memory"
+    )
+
+
+def _capacities(checked: Checked, card: Card) -> tuple[int, int]:
+    """The most requests that each have room for a useful context, then the longest context that one can have."""
+    if card.memory is None:
+        return _MODEST_CONCURRENCY, checked.serving.context
+    allowed = [count for count in _CONCURRENCIES if not card.is_host or count <= _MODEST_CONCURRENCY]
+    concurrency = next(count for count in allowed if _has_room(checked, card, count))
+    tokens = _tokens(checked, card, concurrency)
+    return concurrency, checked.serving.context if tokens >= checked.serving.context else 2 ** (tokens.bit_length() - 1)
+
+
+def _has_room(checked: Checked, card: Card, concurrency: int) -> bool:
+    needed = concurrency * min(_USEFUL_CONTEXT, checked.serving.context)
+    return card.memory is None or _tokens(checked, card, concurrency) >= needed
+
+
+def _tokens(checked: Checked, card: Card, concurrency: int) -> int:
+    """That the KV pages hold. A twentieth of the card is kept for the wider graphs of a higher concurrency."""
+    budget = card.budget(checked.resolved.spec.target.ranks) or 0
+    serving = replace(checked.serving, concurrency=concurrency, context_is_default=True)
+    plan = try_memory(replace(checked, serving=serving), budget * 19 // 20, card, prefix_cache=True)
+    return 0 if plan.shortfall else plan.blocks["pages"] * PAGE_TOKENS
+
+
+def _relative(checkpoint: str, folder: Path) -> str:
+    path = user_path(checkpoint)
+    return os.path.relpath(path.resolve(), folder.resolve()) if path.is_dir() and not path.is_absolute() else checkpoint
+
+
+def _scalar(value: str | int) -> str:
+    return yaml.safe_dump([value], default_flow_style=True, allow_unicode=True, width=2**20).strip()[1:-1]
+
+
+def _yaml(settings: list[_Setting]) -> str:
+    sections: dict[str, list[str]] = {}
+    for setting in settings:
+        section, _, key = setting.key.partition(".")
+        line = f"{'  ' + key if key else section}: {_scalar(setting.value)}"
+        sections.setdefault(section, [f"{section}:"] if key else []).append(
+            f"{line:<23} # {setting.reason}" if setting.reason else line
+        )
+    return "".join(f"{line}\n" for lines in sections.values() for line in lines)

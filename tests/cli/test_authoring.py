@@ -1,0 +1,165 @@
+"""init, check and schema."""
+
+import json
+import os
+
+import jsonschema
+import pytest
+import yaml
+
+from recipec._cards import Card
+from recipec._starter import starter_recipe
+from recipec.compiler.check import check_recipe
+from recipec.compiler.footprint import arenas_of
+from recipec.compiler.recipe import open_recipe
+from recipec.compiler.recipe_layers import shipped_recipes
+from recipec.compiler.recipe_schema import EDITOR_HINT, SCHEMA_FILE, recipe_schema
+from recipec.schema.codec import read_manifest
+from recipec.schema.errors import DeviceError, RecipeError
+from tests.checkpoints import tiny_checkpoint
+from tests.cli.harness import examples, recipec, report
+from tests.compiler.listings import write_headers
+from tests.conftest import RECIPES
+
+GIB = 2**30
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("authoring")
+    tiny_checkpoint(folder / "My Model", "llama")
+    return folder
+
+
+def test_check_reports_every_fault_with_its_line(folder):
+    (folder / "wrong.yaml").write_text(
+        "model: My Model\n"
+        "drafter:\n"
+        "  kind: cpy\n"
+        "verifier: generated\n"
+        "verifier: generated\n"
+        "capacities:\n"
+        "  concurency: 2\n"
+        "  context: 32k\n"
+        "  prefill: [64, 100]\n"
+        "parallel: {tensor: 3}\n"
+    )
+    expected = {
+        3: "did you mean copy?",
+        5: "is repeated",
+        7: "did you mean concurrency?",
+        8: "position limit is 512",
+        9: "use a multiple of 64",
+        10: "use 1, 2, 4 or 8",
+    }
+    lines = recipec("check", "wrong.yaml", cwd=folder, status=1).stderr.splitlines()
+    faults = report("check", "wrong.yaml", cwd=folder, status=1)["faults"]
+    for text, fault, (line, advice) in zip(lines, faults, expected.items(), strict=True):
+        assert text == f"error: wrong.yaml:{line}: {fault['message']}"
+        assert (fault["file"], fault["line"]) == ("wrong.yaml", line)
+        assert advice in fault["message"]
+
+
+@pytest.mark.parametrize(
+    ("text", "starts"),
+    [
+        ("modle: My Model\n", ["1: modle is not"]),
+        ("model: {chekpoint: My Model}\n", ["1: model.chekpoint is not"]),
+        ("model: My Model\nwidths: 1-9\ndrafter: {kind: copy, fixed_width: 8}\n", ["2: widths"]),
+        ("model: My Model\ncapacities: {concurrency: 999}\nspeculative_shapes: [{batch: 8, width: 2}]", ["2: capac"]),
+        (
+            "model: My Model\nspeculative_shapes:\n"
+            "- {batch: 3, width: 2}\n- {batch: 1, width: 2}\n- {batch: 8, width: 2}",
+            ["3: speculative_shapes[0].batch", "5: speculative_shapes[2].batch"],
+        ),
+        (
+            "widths: 1-2\nmodel: ./absent\ndrafter: {fixed_width: 4}\n",
+            ["2: model.checkpoint", "3: drafter.fixed_width"],
+        ),
+        ("name: x\nmodel:\n  checkpoint: My Model\n  config: {intermediate_size: 96}\n", ["3: "]),
+        ("model: My Model\ndrafter: mtp\ncapacities: {context: 1k}\n", ["2: drafter.kind", "3: capacities.context"]),
+    ],
+)
+def test_one_slip_gives_one_fault_and_hides_no_other(folder, text, starts):
+    (path := folder / "slip.yaml").write_text(text)
+    with pytest.raises(RecipeError) as caught:
+        check_recipe(path, [], "cpu", arenas_of)
+    for line, start in zip(str(caught.value).splitlines(), starts, strict=True):
+        assert line.startswith(f"{path}:{start}")
+
+
+def test_check_says_what_was_left_out_and_what_does_not_fit():
+    varied = ["--set", "capacities={concurrency: 32, context: 2k}", "--set", "widths=1, 4, 8"]
+    result = recipec("check", "llama-1b-random", *varied, "--gpu-memory", "2GB", status=1)
+    assert "capacities.speculative_tokens, which is 128\n  speculative-b32-w8\n" in result.stdout
+    assert "2048 tokens is shorter\n  prefill-4096\n" in result.stdout
+    assert "2.3 GiB" in next(line for line in result.stdout.splitlines() if line.startswith("  weights"))
+    assert result.stderr.startswith("error: llama-1b-random does not fit on the 1.9 GiB card")
+
+
+def test_init_check_and_compile_agree(folder):
+    path = recipec("init", "My Model", "-o", "recipes/mine.yaml", "--target", "cpu", cwd=folder).stdout.strip()
+    written = (folder / path).read_text()
+    assert written.startswith(EDITOR_HINT) and len(written.splitlines()) < 15
+    jsonschema.validate(yaml.safe_load(written), json.loads((folder / "recipes" / SCHEMA_FILE).read_text()))
+    assert "left alone" in recipec("init", "My Model", "-o", path, cwd=folder, status=1).stderr
+
+    checked = report("check", path, "--target", "cpu", cwd=folder)
+    bundle = folder / recipec("compile", path, "--target", "cpu", cwd=folder).stdout.strip()
+    inspected = report("inspect", bundle)
+    assert checked["graphs"] == [graph["name"] for graph in inspected["graphs"]]
+    assert (checked["recipe"], checked["memory"]["by_kind"]) == (inspected["recipe"], inspected["memory"]["by_kind"])
+    assert read_manifest(bundle).serving.context == 512
+
+
+@pytest.fixture(scope="module")
+def mistral_7b(tmp_path_factory):
+    return write_headers(tmp_path_factory.mktemp("7b") / "mistral", {"model_type": "mistral", "num_hidden_layers": 32})
+
+
+@pytest.mark.parametrize(
+    ("gibibytes", "gpus", "quantize", "ranks", "concurrency"),
+    [(80, 1, None, 1, 32), (12, 2, None, 2, 8), (12, 1, "fp8", 1, 4), (6, 1, "nvfp4", 1, 1)],
+)
+def test_init_suits_the_card(mistral_7b, tmp_path, gibibytes, gpus, quantize, ranks, concurrency):
+    card = Card("sm_89", gibibytes * GIB)
+    (path := tmp_path / "recipe.yaml").write_text(
+        starter_recipe(str(mistral_7b), None, card, gpus, tmp_path, arenas_of)
+    )
+    recipe = open_recipe(path).recipe
+    assert (recipe.model.quantize, recipe.parallel.tensor, recipe.capacities.concurrency) == (
+        quantize,
+        ranks,
+        concurrency,
+    )
+    assert recipe.capacities.context == 4096  # its sliding window
+
+
+def test_init_says_when_nothing_fits(mistral_7b, tmp_path):
+    with pytest.raises(DeviceError, match=r"13\.5 GiB of weights, and does not fit"):
+        starter_recipe(str(mistral_7b), None, Card("sm_89", 2 * GIB), 1, tmp_path, arenas_of)
+
+
+def test_the_shipped_schema_is_current():
+    assert recipec("schema").stdout == (RECIPES / SCHEMA_FILE).read_text(), "write it anew with `recipec schema`"
+
+
+def test_the_schema_takes_what_recipec_takes():
+    jsonschema.Draft202012Validator.check_schema(schema := json.loads(recipe_schema()))
+    accepts = jsonschema.Draft202012Validator(schema).is_valid
+    for text in [*examples("recipes.md", "yaml"), "model: a/b\ndrafter: none\nwidths: [1-4, 8]\nparallel:"]:
+        assert accepts(yaml.safe_load(text)), text
+    for text in ("drafter: cpy", "capacities: {prefill: [100]}", "capacities: {contxt: 4k}", "widths: [1, 9]"):
+        assert not accepts(yaml.safe_load(f"model: a/b\n{text}")), text
+    assert not accepts({"name": "no model"})
+
+
+@pytest.mark.parametrize("name", shipped_recipes())
+def test_every_shipped_recipe_is_checked(name):
+    text, recipe = shipped_recipes()[name].read_text(), open_recipe(name).recipe
+    assert text.startswith(EDITOR_HINT)
+    jsonschema.validate(yaml.safe_load(text), json.loads(recipe_schema()))
+    checkpoints = filter(None, (recipe.model.checkpoint, recipe.drafter.checkpoint))
+    # The other tests download SmolLM2 too. Larger checkpoints may be gated, or out of a mirror's reach.
+    if os.environ.get("RECIPEC_TEST_HUB") or all("SmolLM2" in checkpoint for checkpoint in checkpoints):
+        assert check_recipe(name, [], "sm_90", arenas_of).arenas["weights"] > 2**27
