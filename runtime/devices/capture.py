@@ -11,6 +11,8 @@ from recipec.runtime.devices.nccl import NcclPeers
 from recipec.schema.manifest import Kernel
 from recipec.schema.program import COLLECTIVES, Launch
 
+_ALL_SHARED = 100  # per cent
+
 
 class Capturer:
     def __init__(self, stream: Any, kernels: Mapping[str, Kernel], read: Callable[[str], bytes]) -> None:
@@ -80,6 +82,10 @@ class Capturer:
             function = checked(cu.cuModuleGetFunction(self._modules[-1], kernel.symbol.encode()))
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             checked(cu.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
+            # A multiprocessor cannot move the line between shared memory and L1 while it holds a block. If kernels
+            # drew it differently, a dependent launch would crowd onto the few multiprocessors that are empty.
+            carveout = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+            checked(cu.cuFuncSetAttribute(function, carveout, _ALL_SHARED))
             self._functions[name] = function
         return self._functions[name]
 
