@@ -1,4 +1,4 @@
-"""Lowerings of the hyperconnections. A round takes three launches for each: the norm, the down and the up product.
+"""Lowerings of the hyperconnections. A small round takes three launches for each: the norm and two products.
 
 The down product is too thin to fill a card, so its inner dimension is cut into pieces, by the weight's shape alone.
 A piece has one accumulator; neighbouring pieces are added in order to make a part, and then so are the parts.
@@ -23,12 +23,14 @@ class _Tile:
     stages: int = 1
 
 
-# These three fix the order of the sums. Every block of the up product reads all the parts, so they are few.
-_PARTS = 4
+# These fix the order of the sums. Every block of the up product reads all the parts, so they are few.
+_FEWEST_PARTS = 4
 _PIECES = 8  # to a part
+_LONGEST_PIECE = 256
 _DEPTH = 64  # of one step along a piece, or along the rank
 
 _FEW_ROWS = 32
+_SELF_SUMMED_ROWS = 8  # past these, a launch that sums the parts once is quicker than every block doing so
 _HELD_BYTES = 80 * 1024  # of weights, at most, that a block for few rows holds while it waits
 _FEW_DOWN = _Tile(8, 16, warps=_PIECES)
 _FEW_UP = _Tile(8, 64, warps=4)
@@ -36,7 +38,6 @@ _TALL_ROWS = 1024  # from here on, tall tiles fill the card
 _SHORT_DOWN, _TALL_DOWN = _Tile(64, 64, warps=4, stages=4), _Tile(128, 128, warps=8, stages=4)
 _SHORT_UP, _TALL_UP = _Tile(64, 64, warps=4, stages=3), _Tile(128, 128, warps=8, stages=3)
 _FLOAT32_TILE = _Tile(64, 64, warps=8, stages=1)  # for comparisons, not for speed
-_SUM_ROWS = 4
 _LINE_ELEMENTS = 2048  # in a block of whole streams, unless one stream is longer
 _LINE_ELEMENTS_PER_WARP = 512
 _COLUMN_BLOCK = 1024
@@ -92,20 +93,20 @@ def launch_by_stream(site: Site, template: str, stream_count: int, early: Sequen
 def mix_streams(site: Site) -> None:
     (capacity, hidden), (outputs, inputs), rank = site["out"], site["down"], site["up"][1]
     dtype, stream_count = site.buffers["down"].dtype, inputs // hidden
-    piece = blocks(inputs, _PARTS * _PIECES)
+    piece = min(_LONGEST_PIECE, power_of_two(blocks(inputs, _FEWEST_PARTS * _PIECES)))
     depth = _step(piece)
     steps = blocks(piece, depth)
     part = _PIECES * steps * depth
     splits, part_columns = blocks(inputs, part), 16 * blocks(outputs, 16)
     held = max(_FEW_DOWN.columns * part, _FEW_UP.columns * rank) * ITEM_BYTES[dtype]
     few = capacity <= _FEW_ROWS and held <= _HELD_BYTES
-    down, up = (_FEW_DOWN, _FEW_UP) if few else _many_row_tiles(site, capacity)
+    down, up = _few_row_tiles(capacity) if few else _many_row_tiles(site, capacity)
     up = replace(up, columns=max(up.columns, power_of_two(stream_count)))
 
     def launch(template: str, grid: list[int], tile: _Tile, early: list[str], **constants: Constant) -> None:
         site.launch(
             template,
-            grid if few else [*grid, blocks(capacity, tile.rows)],
+            grid,
             constants,
             warps=tile.warps,
             stages=tile.stages,
@@ -124,7 +125,7 @@ def mix_streams(site: Site) -> None:
     site.reserve("parts", (capacity, splits, part_columns), "float32")
     launch(
         "mix_down_few" if few else "mix_down_many",
-        [blocks(outputs, down.columns), splits],
+        [blocks(outputs, down.columns), splits, 1 if few else blocks(capacity, down.rows)],
         down,
         early=["down"],
         outputs=outputs,
@@ -134,14 +135,20 @@ def mix_streams(site: Site) -> None:
         depth=depth,
         ragged=inputs % part > 0,
     )
-    if not few:
+    if not few or capacity > _SELF_SUMMED_ROWS:
         site.reserve("low", (capacity, rank), dtype)
-        launch("mix_sum", [], _Tile(_SUM_ROWS, rank, warps=4), early=[])
-    launch("mix_up", [blocks(hidden * power_of_two(stream_count), up.columns)], up, early=["up"], depth=_step(rank))
+        launch("mix_sum", [capacity], _Tile(1, rank, warps=4), early=[])
+    grid = [blocks(hidden * power_of_two(stream_count), up.columns), blocks(capacity, up.rows)]
+    launch("mix_up", grid, up, early=["up"], depth=_step(rank), few=few)
 
 
 def _step(length: int) -> int:
     return min(_DEPTH, max(16, power_of_two(length)))
+
+
+def _few_row_tiles(capacity: int) -> tuple[_Tile, _Tile]:
+    rows = power_of_two(capacity)
+    return replace(_FEW_DOWN, rows=min(_FEW_DOWN.rows, rows)), replace(_FEW_UP, rows=rows)
 
 
 def _many_row_tiles(site: Site, capacity: int) -> tuple[_Tile, _Tile]:
