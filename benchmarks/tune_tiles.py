@@ -46,8 +46,7 @@ def candidates(product: Product, target: str) -> Iterator[ProductTile]:
     """All of them give a row the bits that the default tile does."""
     default = tiles.product_tile(target, "bfloat16", product)
     for tile in _left_tiles(product, default) if product.weight_left else _plain_tiles(product.rows):
-        buffers = tile.stages - (tile.rows < tiles.TALL_ROWS)  # one fewer without wgmma
-        if product.suits(tile) and product.stage_bytes(tile) * buffers <= SHARED_KIB[target] * 1024:
+        if product.suits(tile) and product.fits(tile, target):
             yield tile
 
 
@@ -66,10 +65,11 @@ def _left_tiles(product: Product, default: ProductTile) -> list[ProductTile]:
         heights = sorted({max(tiles.TALL_ROWS, default.rows // 2), default.rows, min(256, 2 * default.rows)})
         shapes = itertools.product(heights, [64, 128], [default.depth], [4, 8], [2, 3, 4])
         return [ProductTile(*shape) for shape in shapes if shape[0] * shape[1] / shape[3] <= 4096]
-    shapes = itertools.product([default.rows], [16, 32, 64], [128, 256, 512], [1, 2, 4], [3, 5])
+    shapes = itertools.product([default.rows], [16, 32, 64, 128], [128, 256, 512], [1, 2, 4, 8], [3, 4, 6])
     found = [ProductTile(*shape, prefetch=default.prefetch) for shape in shapes]
-    # A warp takes 16 columns of one slice at the least.
-    return [tile for tile in found if tile.depth <= product.inputs and 16 * tile.warps <= tile.columns * product.slices]
+    # A warp takes 16 or 32 columns of one slice.
+    found = [tile for tile in found if tile.columns * product.slices / tile.warps in (16, 32)]
+    return [tile for tile in found if tile.depth <= product.inputs]
 
 
 class Layers:

@@ -26,11 +26,12 @@ class KernelSource:
     contract: bool  # whether a multiply and an add may become one instruction, which rounds differently
     language: Literal["triton", "cuda"] = "triton"
     registers: int | None = None  # of a thread, at most
+    wgmma: bool = True  # whether Triton may use it, which takes the right operand from shared memory alone
 
     @functools.cached_property
     def name(self) -> str:
         """Equal kernels get equal names, which is how they are deduplicated."""
-        limit = [self.registers] if self.registers else []
+        limit = [self.registers] * bool(self.registers) + ["mma.sync"] * (not self.wgmma)
         identity = json.dumps([self.text, self.signature, self.warps, self.stages, self.contract, *limit])
         return f"{self.symbol}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
 

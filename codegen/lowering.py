@@ -28,7 +28,7 @@ def lower(
     for target in targets:
         # A dependent launch starts once the launch before it has itself stopped waiting. So everything older is
         # complete, and only what that one launch writes is unsafe to read early.
-        in_progress: set[str] | None = None
+        in_progress: frozenset[str] | None = None
         for index, op in enumerate(ops):
             arguments = {parameter: buffers[name] for parameter, name in op.buffers.items()}
             if op.name in COLLECTIVES:
@@ -37,14 +37,15 @@ def lower(
                 launches[target].append(Launch(index, op.name, (1, 1, 1), (x.name, out.name, size), dependent=False))
                 in_progress = None  # the library's kernels take no part in the handover
                 continue
-            site = Site(op, f"{op.name}@{index}", target, arguments, arenas)
+            site = Site(op, f"{op.name}@{index}", target, arguments, arenas, in_progress)
             LOWERINGS[op.name](site)
             reserved = {parameter: buffer.name for parameter, buffer in site.workspace.items()}
             named[index] = replace(op, workspace=named[index].workspace | reserved)
             workspace |= {buffer.name: buffer for buffer in site.workspace.values()}
             for call in site.calls:
-                dependent = has_dependent_launch(target) and in_progress is not None and not call.early & in_progress
+                dependent = in_progress is not None and not call.early & in_progress
                 launches[target].append(Launch(index, call.kernel.name, call.grid, call.arguments, dependent))
                 kernels[target][call.kernel.name] = call.kernel
-                in_progress = {*op.writes.values(), *reserved.values()}
+                if has_dependent_launch(target):
+                    in_progress = frozenset([*op.writes.values(), *reserved.values()])
     return Lowered(tuple(named), workspace, {target: tuple(made) for target, made in launches.items()}, kernels)

@@ -40,6 +40,7 @@ class Site:
     target: str
     buffers: dict[str, Buffer]  # by the op's parameter
     arenas: Mapping[Arena, int]
+    in_progress: frozenset[str] | None = None  # what the launch before this op writes, if the two may overlap
     workspace: dict[str, Buffer] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
 
@@ -49,6 +50,10 @@ class Site:
 
     def integers(self, *attributes: str) -> dict[str, int]:
         return {name: int(self.op.attributes[name]) for name in attributes}
+
+    def is_settled(self, parameter: str) -> bool:
+        """Whether the op's first launch can read this argument while the launch before it runs."""
+        return not self.calls and self.in_progress is not None and self.buffers[parameter].name not in self.in_progress
 
     def reserve(self, parameter: str, shape: Sequence[int], dtype: DType) -> None:
         """Asks for workspace, which the kernels get as one more argument. Its shape must suit every target."""
@@ -68,6 +73,7 @@ class Site:
         stages: int = 1,
         contract: bool = True,
         registers: int | None = None,
+        wgmma: bool = True,
         early: Sequence[str] = (),
         scalars: Mapping[str, int] | None = None,
         **constants: Constant,
@@ -90,7 +96,7 @@ class Site:
             dependent_launch=has_dependent_launch(self.target),
             **constants,
         )
-        kernel = replace(kernel, registers=registers) if registers else kernel
+        kernel = replace(kernel, registers=registers, wgmma=wgmma) if registers or not wgmma else kernel
         self._call(kernel, grid, [*(buffer.name for buffer in self.buffers.values()), *scalars.values()], early)
 
     def launch_cuda(

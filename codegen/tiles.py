@@ -2,6 +2,7 @@
 
 import functools
 import json
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -56,7 +57,7 @@ class Product:
     @property
     def key(self) -> str:
         """In the table of measured tiles."""
-        size = f"{max(8 if self.weight_left else 16, power_of_two(self.rows))}x{self.outputs}x{self.inputs}"
+        size = f"{max(1 if self.weight_left else 16, power_of_two(self.rows))}x{self.outputs}x{self.inputs}"
         experts = f" {self.picks}/{self.experts}{' grouped' * self.grouped}" if self.experts else ""
         return size + ("" if self.layout == "plain" else f" {self.layout}") + experts
 
@@ -80,12 +81,20 @@ class Product:
         """Slices that a block works on at once."""
         return self.slices if tile.rows < TALL_ROWS else 1
 
+    def allows_wgmma(self, tile: ProductTile) -> bool:
+        """A short tile's order over K is written for mma.sync."""
+        return not self.weight_left or tile.rows >= TALL_ROWS
+
     def stage_bytes(self, tile: ProductTile) -> int:
-        """Of shared memory, in bfloat16. A kernel holds every stage with wgmma, and one fewer without."""
+        """Of shared memory, in bfloat16."""
         return int(self.abreast(tile) * tile.depth * (2 * tile.rows + tile.columns * _WEIGHT_BITS[self.layout] / 8))
 
+    def fits(self, tile: ProductTile, target: str) -> bool:
+        """A kernel holds every stage with wgmma, and one fewer without."""
+        return (tile.stages - (tile.rows < TALL_ROWS)) * self.stage_bytes(tile) <= SHARED_KIB[target] * 1024
+
     def suits(self, tile: ProductTile) -> bool:
-        """Whether the tile keeps the order over K. A short one must be one for which Triton does not choose wgmma."""
+        """Whether the tile keeps the order over K."""
         if not self.weight_left:
             return True
         if self.layout == "fp8" or (self.layout != "plain" and tile.rows >= TALL_ROWS):
@@ -96,7 +105,7 @@ class Product:
             return False
         if tile.rows >= TALL_ROWS:
             return self.layout == "plain" or (tile.columns >= 64 and tile.warps in (4, 8))
-        return tile.warps == self.slices if self.slices > 1 else tile.warps <= 2 or self.layout == "plain"
+        return self.slices in (1, tile.warps)
 
 
 @dataclass(frozen=True)
@@ -191,34 +200,46 @@ def _left_tile(product: Product) -> ProductTile:
         enough = -(-rows // tile_rows) * -(-outputs // columns) >= 0.9 * _MULTIPROCESSORS
         if 2 * rows > tile_rows and tile_rows * sums <= 256 and (enough or (columns == 64 and rows > 128)):
             return _tall_tile(product, tile_rows, columns)
-    tile_rows = min(32, max(8, power_of_two(rows)))
-    if product.slices > 1:  # every block reads all of its rows from L2, so more rows want fewer blocks
-        columns = 32 if tile_rows > 8 and outputs >= 2048 else 16
-        tile_rows = tile_rows if columns == 32 else min(tile_rows, 16)
-        return ProductTile(tile_rows, columns, SCALED_DEPTH, product.slices, stages=5, prefetch=2560)
+    tile_rows = min(32, power_of_two(rows))
+    if product.slices > 1:
+        return _sliced_tile(product, tile_rows)
+    # Every block reads all of its rows from L2, which costs more than idle multiprocessors do.
     if outputs <= 32 * _MULTIPROCESSORS:
-        return _short_tile(product, min(tile_rows, 16), columns=16, prefetch=1024)
-    return _short_tile(product, tile_rows, columns=32 if tile_rows == 8 else 64, prefetch=512)
+        columns = 16 if tile_rows <= 8 else 64
+        return _short_tile(product, tile_rows, columns, columns // 16)
+    columns = 128 if 96 * _MULTIPROCESSORS < outputs <= 128 * _MULTIPROCESSORS or tile_rows > 16 else 64
+    return _short_tile(product, tile_rows, columns, warps=4 if tile_rows > 16 else columns // 16)
+
+
+def _sliced_tile(product: Product, rows: int) -> ProductTile:
+    if product.layout == "plain":
+        columns = 32 if rows > 8 and product.outputs >= 2048 else 16
+        return ProductTile(max(8, min(rows, columns)), columns, SCALED_DEPTH, product.slices, stages=5, prefetch=2560)
+    columns = 32 if product.outputs >= (2048 if rows > 8 else 3072) else 16
+    return _short_tile(product, min(rows, columns), columns, product.slices, deepest=16 * columns)
 
 
 def _expert_tile(product: Product) -> ProductTile:
-    """Most experts have a row or two in a round. In a prompt, a tile has room for about half again their mean."""
-    pairs = product.rows * product.picks
-    if not product.grouped:
-        few = pairs <= 20  # so all their weights fit in L2
-        return _short_tile(product, 8, columns=32 if few else 64, prefetch=1280 if few else 256)
-    rows = min(128, max(8, power_of_two(-(-3 * pairs // (2 * product.experts)))))
-    return (
-        _tall_tile(product, 64 if product.layout == "fp8" else rows, 128)
-        if rows >= TALL_ROWS
-        else _short_tile(product, rows, 64, prefetch=0)
-    )
+    """Most experts have a row or two in a round. In a prompt, a short tile has room for half again their mean."""
+    mean = product.rows * product.picks / product.experts
+    rows = max(8, power_of_two(math.ceil(1.5 * mean))) if product.grouped else min(8, power_of_two(product.rows))
+    if rows >= TALL_ROWS:
+        return _tall_tile(product, 128 if mean > 96 and product.layout != "fp8" else TALL_ROWS, 128)
+    if rows > 8:
+        return _short_tile(product, rows, 128, warps=4, deepest=256)
+    if product.grouped or product.inputs % 256:
+        return ProductTile(rows, 64, SCALED_DEPTH, warps=2, stages=3, prefetch=0 if product.grouped else 256)
+    return _short_tile(product, rows, 64, warps=4, deepest=512 if _WEIGHT_BITS[product.layout] < 8 else 256)
 
 
-def _short_tile(product: Product, rows: int, columns: int, prefetch: int) -> ProductTile:
-    """Many small blocks share a multiprocessor, so that one unpacks while another waits."""
-    deep = product.layout in ("nvfp4", "mxfp4") and product.inputs % 256 == 0 and rows * columns <= 512
-    return ProductTile(rows, columns, 256 if deep else SCALED_DEPTH, min(2, columns // 16), 4, prefetch)
+def _short_tile(product: Product, rows: int, columns: int, warps: int, deepest: int = 512) -> ProductTile:
+    """A step starts its next loads only at its end, so few deep steps beat many shallow ones."""
+    deepest = SCALED_DEPTH if product.layout in ("plain", "fp8") else min(deepest, 512 if rows <= 8 else 256)
+    depths = (depth for depth in (512, 256) if depth <= deepest and product.inputs // product.slices % depth == 0)
+    depth = next(depths, SCALED_DEPTH)
+    rows = max(rows, 64 * warps // (depth * product.slices))  # a thread fetches ahead only what has four bytes
+    stages = 3 if depth > SCALED_DEPTH else 4 if product.layout == "plain" or columns > 64 else 6
+    return ProductTile(rows, columns, depth, warps, stages, prefetch=0 if product.grouped else 256 * product.slices)
 
 
 def _tall_tile(product: Product, rows: int, columns: int) -> ProductTile:
@@ -234,8 +255,13 @@ def _float32_left_tile(product: Product) -> ProductTile:
 
 
 def _fitted(target: str, product: Product, tile: ProductTile) -> ProductTile:
-    while tile.stages * product.stage_bytes(tile) > SHARED_KIB[target] * 1024:
-        tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, rows=tile.rows // 2)
+    while not product.fits(tile, target):
+        if tile.stages > 3:
+            tile = replace(tile, stages=tile.stages - 1)
+        elif tile.depth > SCALED_DEPTH:
+            tile = replace(tile, depth=tile.depth // 2)
+        else:
+            tile = replace(tile, rows=tile.rows // 2)
     return tile
 
 

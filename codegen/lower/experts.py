@@ -2,7 +2,7 @@
 
 from recipec.codegen import tiles
 from recipec.codegen.kernel import power_of_two
-from recipec.codegen.lower.product import product_of, ready_loop, routed_constants
+from recipec.codegen.lower.product import early_inputs, product_of, ready_loop, routed_constants
 from recipec.codegen.site import Site, blocks, lowers
 from recipec.ops import experts
 
@@ -51,7 +51,8 @@ def expert_linear(site: Site) -> None:
         warps=tile.warps,
         stages=tile.stages,
         contract=False,
-        early=[] if shape.grouped else ["count", "chosen", "weight"],
+        wgmma=shape.allows_wgmma(tile),
+        early=[] if shape.grouped else ["chosen", *early_inputs(constants)],
         experts=shape.experts,
         picks=shape.picks,
         capacity=shape.rows,

@@ -44,7 +44,9 @@ def ready_loop(site: Site, shape: Product, tile: ProductTile) -> Constants:
     dtype, tall = site.buffers["x"].dtype, tile.rows >= tiles.TALL_ROWS
     wgmma = tall and dtype != "float32" and capability(site.target) // 10 in _WARP_GROUP_MMA
     item_bytes = ITEM_BYTES[site.buffers["weight"].dtype]
-    prefetch = tile.prefetch if has_dependent_launch(site.target) else 0
+    # If its input is older than the launch before it, it takes its first step before it waits for that launch.
+    overlaps = shape.weight_left and not tall and not shape.grouped and site.is_settled("x")
+    prefetch = tile.prefetch if has_dependent_launch(site.target) and not overlaps else 0
     row_bytes, input_rows = site["weight"][1] * item_bytes, math.prod(site["x"]) // shape.inputs
     if shape.weight_left:
         prefetch_lines = blocks(min(prefetch, row_bytes) // shape.slices, tiles.LINE_BYTES)
@@ -65,6 +67,7 @@ def ready_loop(site: Site, shape: Product, tile: ProductTile) -> Constants:
         "regrouped": 1 if wgmma else _REGROUPED[shape.layout],
         "streamed": shape.rows <= tile.rows,
         "prefetch_lines": prefetch_lines,
+        "overlaps": overlaps,
         "line": tiles.LINE_BYTES // item_bytes,
     }
     if tall and shape.layout != "plain":
@@ -74,6 +77,11 @@ def ready_loop(site: Site, shape: Product, tile: ProductTile) -> Constants:
         grid = [blocks(input_rows, _ORDER_ROWS), steps]
         site.launch("order_inputs", grid, constants | {"tile_rows": _ORDER_ROWS, "slices": 1})
     return constants
+
+
+def early_inputs(constants: Constants) -> list[str]:
+    """Of a kernel with these constants from `ready_loop`."""
+    return ["count", "weight", *["x"] * bool(constants["overlaps"])]
 
 
 def routed_constants(site: Site) -> Constants:
@@ -106,7 +114,8 @@ def linear(site: Site) -> None:
         warps=tile.warps,
         stages=tile.stages,
         contract=False,  # whether an epilogue is contracted could differ from tile to tile
-        early=["count", "weight"],
+        wgmma=shape.allows_wgmma(tile),
+        early=early_inputs(constants),
         weight_left=shape.weight_left,
         out_columns=site["out"][1],
         first_column=site.op.attributes.get("first_column", 0),

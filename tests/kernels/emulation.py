@@ -5,6 +5,7 @@ It also refuses what a GPU might let pass: an access outside the launch's buffer
 """
 
 import functools
+import re
 from contextlib import ExitStack
 from unittest import mock
 
@@ -147,8 +148,20 @@ def _dot(original, a, b, accumulator, precision, *options):
 _BFLOAT16 = {"cast_impl": _cast, "binary_op": _binary, "create_dot": _dot}
 
 
+def _permuted(words, selector):
+    """Each nibble of the selector names a byte, or with its top bit set, asks for eight copies of that byte's sign."""
+    source = np.ascontiguousarray(words.handle.data, np.int32)[..., None].view(np.int8)
+    nibbles = [selector >> shift & 15 for shift in (0, 4, 8, 12)]
+    picked = np.stack([source[..., nibble & 7] >> (7 if nibble & 8 else 0) for nibble in nibbles], -1)
+    return tl.core.tensor(TensorHandle(picked.view(np.int32)[..., 0], tl.int32), words.type)
+
+
 def _inline_asm(text, constraints, arguments, dtype, is_pure, pack, _semantic=None):
     if text.startswith("prefetch.global.L2"):
         return None
+    if text == "mov.b32 $0, $1;":
+        return arguments[0]
+    if selector := re.fullmatch(r"prmt\.b32 \$0, \$1, 0, 0x(\w{4});", text):
+        return _permuted(arguments[0], int(selector[1], 16))
     assert "mov.b32 z, 0x80008000; fma.rn.bf16x2 $0, $1, $2, z;" in text, text  # a product, plus -0
     return arguments[0] * arguments[1]

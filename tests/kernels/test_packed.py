@@ -110,7 +110,7 @@ def test_every_code_is_multiplied_exactly(backend, layout):
 
 @pytest.mark.parametrize("layout", ["nvfp4", "mxfp8", "fp8"])
 def test_the_bfloat16_instruction_gives_what_the_float32_form_does(layout):
-    """The interpreter multiplies in float32. A GPU runs one line of PTX, which this follows over all bytes."""
+    """The interpreter multiplies in float32. A GPU multiplies in one line of PTX, which this follows over all bytes."""
     case = Case(("gpu", "bfloat16"))
     declare(case, "weight", layout, 16, 128)
     rows_of(case, 1, 1).linear(case.given("x", torch.zeros(1, 128)), "weight")
@@ -118,7 +118,10 @@ def test_the_bfloat16_instruction_gives_what_the_float32_form_does(layout):
     finish("case", case.graph, sources)
     (text,) = (source.text for source in sources["sm_80"].values())
     (addend,) = set(re.findall(r'"{ .reg .b32 z; mov.b32 z, 0x(\w{4})\1; fma.rn.bf16x2 \$0, \$1, \$2, z; }"', text))
-    assert text.count("inline_asm") == text.count("fma.rn.bf16x2")
+    selectors = re.findall(r'"prmt\.b32 \$0, \$1, 0, 0x(\w{4});"', text)
+    assert text.count("inline_asm") == text.count("fma.rn.bf16x2") + len(selectors)
+    # From the lowest nibble: a byte, that byte's sign (8 + its index), the next byte and its sign.
+    assert selectors == ([] if layout.endswith("4") else [f"{9 + n:X}{1 + n}{8 + n:X}{n}" for n in (0, 2)])
 
     def widened(bits):
         return (np.asarray(bits, np.uint32) << 16).view(np.float32).astype(np.float64)
