@@ -105,7 +105,7 @@ def attend_window(site: Site) -> None:
         ring_constants(site),
         attention.prefetch_constants(site, "entries", size, wanted=striped),
         warps=tile.warps,
-        stages=tile.stages,
+        stages=tile.stages if selects else min(tile.stages, 2),  # only a chosen entry's address takes two loads
         early=["lanes", *(["page_table", "chosen"] if selects and striped else [])],
         scalars=site.integers("layer", "first_lane"),
         striped=striped,

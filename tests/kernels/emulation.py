@@ -98,18 +98,22 @@ class _Guard:
         return original(pointers, value, mask, *options)
 
     def _owners(self, pointers, mask):
-        """The parameters whose buffers hold both the first and the last address. None if there are no addresses."""
+        """The parameters that hold the first and the last address, or else all between them. None: no address."""
         addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
         if not addresses.size:
             return None
-        ends = int(addresses.min()), int(addresses.max())
-        owners = {
-            name
+        if owners := {name for name, held in self._holds([addresses.min(), addresses.max()]).items() if held.all()}:
+            return owners
+        holds = self._holds(addresses)
+        assert np.any([*holds.values()], axis=0).all(), f"{self._kernel} reaches outside its buffers"
+        return {name for name, held in holds.items() if held.any()}
+
+    def _holds(self, addresses):
+        addresses = np.array(addresses, np.int64)
+        return {
+            name: (start <= addresses) & (addresses < start + stride * blocks) & ((addresses - start) % stride < size)
             for name, (start, size, stride, blocks) in self._extents.items()
-            if all(0 <= (end - start) // stride < blocks and (end - start) % stride < size for end in ends)
         }
-        assert owners, f"{self._kernel} reaches outside its buffers"
-        return owners
 
 
 def _widened(handle):

@@ -33,7 +33,7 @@ def give_weights(case, shape, reaches, context, slots):
     """A product's weight only has to say how many outputs it has, since `skip_products` invents those."""
     case.given(records.PAGE_TABLE, torch.zeros(slots, pages_for(context), dtype=torch.int32), "slots")
     case.given(records.TEXT, torch.zeros(slots, context + 1, dtype=torch.int32), "slots")
-    rotary = 64 if shape.head_size > 100 else 16
+    rotary = {512: 64, 96: 12, 64: 16}[shape.head_size]
     for name, theta in (("rope_frequencies", 1e4), ("far_frequencies", 1.6e5)):
         case.given(f"net.{name}", theta ** -(torch.arange(0, rotary, 2) / rotary), dtype="float32")
     for index, reach in enumerate(reaches):
