@@ -31,6 +31,6 @@ lint: .venv/installed-dev
 	touch $@
 
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
 	if [ "$$(uname)" = Linux ]; then $(BIN)/pip install --quiet --no-deps --no-compile $(FLASHINFER); fi
 	touch $@

@@ -20,6 +20,8 @@ from recipec._sources import REPORT_FLAG, bundle_for, report_to_parent
 from recipec.runtime.devices import wake_driver
 from recipec.schema.errors import RecipecError, RecipeError
 
+_ONLY_FOR_COMPILING = ("huggingface_hub", "rich", "safetensors", "torch", "yaml")
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 
@@ -35,6 +37,10 @@ def main() -> None:
     except RecipecError as error:
         lines = str(error).splitlines() if isinstance(error, RecipeError) else [str(error)]  # one fault to a line
         sys.exit("\n".join(f"error: {line}" for line in lines))
+    except ModuleNotFoundError as error:
+        if error.name not in _ONLY_FOR_COMPILING:
+            raise
+        sys.exit(f"error: this needs {error.name}, which an install for serving lacks; install all of recipec")
 
 
 def _log_to_stderr() -> None:
@@ -187,6 +193,12 @@ def _serve(
     engine_timeout: Annotated[
         int, Option(min=1, metavar="SECONDS", help="How long a busy engine may stay silent before it counts as failed.")
     ] = 600,
+    replicas: Annotated[
+        int | None, Option(min=1, metavar="N", help="Run this many copies on Ray Serve, behind the one port.")
+    ] = None,
+    ray_address: Annotated[
+        str | None, Option(metavar="ADDRESS", help="The cluster for --replicas, or auto. Default: a new local one.")
+    ] = None,
     overrides: Annotated[
         list[str] | None,
         Option("--set", envvar="RECIPEC_SET", metavar="KEY=VALUE", help="Change one key of the recipe."),
@@ -203,20 +215,29 @@ def _serve(
     """Serve the OpenAI API."""
     from recipec.runtime.process import EngineProcess
     from recipec.server.port import Port
+    from recipec.server.settings import Settings
 
     options = engine_options(
         device, gpu_memory, flags.draft_limit(draft_tokens, no_mtp), adaptive, prefix_cache, history_drafts
     )
     if api_key == "" or (api_key is None and "RECIPEC_API_KEY" in os.environ):
         raise RecipecError("--api-key is empty, or RECIPEC_API_KEY is; give a key, or leave it out")
+    if ray_address and not replicas:
+        raise RecipecError("--ray-address is only for --replicas; say how many")
+    settings = Settings(served_model_name, chat_template, api_key, max_queue, engine_timeout)
     with closing(Port(host, port)) as claimed:
         folder = bundle_for(source, device, overrides or ())
-        with closing(EngineProcess(folder, options)) as process:
-            from recipec.server.serve import Settings, serve  # only now, so that this import overlaps the engine's
+        if replicas:
+            from recipec.server.replicas.cluster import ray_cluster
 
-            serve(
-                folder, process, claimed, Settings(served_model_name, chat_template, api_key, max_queue, engine_timeout)
-            )
+            with ray_cluster(ray_address, replicas):
+                from recipec.server.replicas.deployment import serve_replicas
+
+                return serve_replicas(folder, options, claimed, settings, replicas, is_local=not ray_address)
+        with closing(EngineProcess(folder, options)) as process:
+            from recipec.server.serve import serve  # only now, so that this import overlaps the engine's
+
+            serve(folder, process, claimed, settings)
 
 
 app.command()(bundles.validate)

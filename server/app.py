@@ -33,6 +33,10 @@ def create_app(endpoints: Endpoints, metrics: Metrics, api_key: str | None) -> F
     app.include_router(guarded)
     app.get("/health")(endpoints.health)
     app.get("/metrics")(scrape)
+    return explain_faults(app)
+
+
+def explain_faults(app: FastAPI) -> FastAPI:
     for kind in (RequestError, HTTPException, ClientDisconnect, Exception):
         app.add_exception_handler(kind, _fault_response)
     return app

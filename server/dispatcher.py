@@ -11,7 +11,7 @@ from recipec.runtime.messages import Command, Event, Refused, Status
 from recipec.runtime.process import EngineProcess
 from recipec.schema.errors import RecipecError, RequestError
 from recipec.server.answer import Answer, Chunk
-from recipec.server.errors import HttpError
+from recipec.server.errors import HttpError, unavailable
 from recipec.server.grammars import Grammar
 from recipec.server.metrics import Metrics
 
@@ -70,7 +70,7 @@ class Dispatcher:
 
     def check_health(self) -> None:
         if self._failure is not None:
-            raise _unavailable(self._failure)
+            raise unavailable(self._failure)
 
     def check_room(self, answers: int) -> None:
         self.check_health()
@@ -103,7 +103,7 @@ class Dispatcher:
         self._failure = self._failure or reason
         asyncio.get_running_loop().remove_reader(self._process.channel)
         for request in list(self._open):
-            self._end(request, "error").job.inbox.put_nowait(_unavailable(reason))
+            self._end(request, "error").job.inbox.put_nowait(unavailable(reason))
 
     def _fault(self, reason: str) -> None:
         self.fail(reason)
@@ -162,7 +162,3 @@ class Dispatcher:
             self._send(entry.answer.cancellation(request))
         self._metrics.record_end(reason, time.monotonic() - entry.submitted)
         return entry
-
-
-def _unavailable(reason: str) -> HttpError:
-    return HttpError(503, reason, code="engine_unavailable")

@@ -13,6 +13,10 @@ class HttpError(RequestError):
         self.status = status
 
 
+def unavailable(reason: str) -> HttpError:
+    return HttpError(503, reason, code="engine_unavailable")
+
+
 def status_of(error: RequestError) -> int:
     return error.status if isinstance(error, HttpError) else 400
 

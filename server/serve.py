@@ -10,6 +10,7 @@ from pathlib import Path
 from types import FrameType
 
 import uvicorn
+from fastapi import FastAPI
 
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.process import EngineProcess
@@ -20,6 +21,7 @@ from recipec.server.endpoints import Endpoints
 from recipec.server.metrics import Metrics
 from recipec.server.notices import describe_engine, warn_of_lowered_context
 from recipec.server.port import Port
+from recipec.server.settings import Settings
 from recipec.server.text import Text
 
 DRAIN_SECONDS = 25  # within the 30 that Kubernetes allows by default
@@ -29,16 +31,29 @@ _log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
-class Settings:
-    served_model_name: str | None
-    chat_template: Path | None
-    api_key: str | None
-    max_queue: int  # answers beyond the engine's concurrency
-    engine_timeout: float  # seconds
+class Service:
+    name: str
+    description: str  # of the engine
+    ranks: int
+    app: FastAPI
+    dispatcher: Dispatcher
+    metrics: Metrics
+    text: Text
 
 
 def serve(folder: Path, process: EngineProcess, port: Port, settings: Settings) -> None:
-    """Returns after SIGTERM or Ctrl-C. All that needs no engine comes first, while `process` is still loading."""
+    """Returns after SIGTERM or Ctrl-C."""
+    service = open_service(folder, process, settings)
+    greeting = f"Serving {service.name} at {port.url} ({service.description})"
+    server = _Server(http_config(service.app, port, settings), service.dispatcher, greeting, service.ranks > 1)
+    with closing(service.text):
+        server.run([port.listen()])
+    if server.fault:
+        raise DeviceError(server.fault)
+
+
+def open_service(folder: Path, process: EngineProcess, settings: Settings) -> Service:
+    """All that needs no engine comes first, while `process` is still loading."""
     bundle = Bundle.open(folder)
     text = Text(bundle, settings.chat_template)
     name = settings.served_model_name or bundle.manifest.name
@@ -50,22 +65,23 @@ def serve(folder: Path, process: EngineProcess, port: Port, settings: Settings) 
     warn_of_lowered_context(bundle.manifest, started)
     dispatcher = Dispatcher(process, metrics, started.concurrency + settings.max_queue, settings.engine_timeout)
     endpoints = Endpoints(name, checkpoint.source if checkpoint else name, text, started, dispatcher)
-    config = uvicorn.Config(
-        create_app(endpoints, metrics, settings.api_key),
+    app = create_app(endpoints, metrics, settings.api_key)
+    return Service(name, describe_engine(started), bundle.manifest.ranks, app, dispatcher, metrics, text)
+
+
+def http_config(app: FastAPI, port: Port, settings: Settings) -> uvicorn.Config:
+    if not port.is_loopback and settings.api_key is None:
+        _log.warning("anyone who can reach this port may use the model; --api-key restricts that")
+    return uvicorn.Config(
+        app,
         log_config=None,
         access_log=False,
         lifespan="off",
+        loop="asyncio",  # these two would otherwise change with whatever else is installed
+        http="h11",
         ws="none",
         timeout_keep_alive=75,  # longer than clients keep theirs, so that none reuses a connection as it closes
     )
-    if not port.is_loopback and settings.api_key is None:
-        _log.warning("anyone who can reach this port may use the model; --api-key restricts that")
-    greeting = f"Serving {name} at {port.url} ({describe_engine(started)})"
-    server = _Server(config, dispatcher, greeting, exits_on_fault=bundle.manifest.ranks > 1)
-    with closing(text):
-        server.run([port.listen()])
-    if server.fault:
-        raise DeviceError(server.fault)
 
 
 class _Server(uvicorn.Server):

@@ -17,6 +17,8 @@ from recipec.server.errors import HttpError, error_body
 MAX_BODY_BYTES = 8 << 20
 MAX_STALL_SECONDS = 60  # for which a stream waits for a client that has stopped reading
 
+_DONE = b"data: [DONE]\n\n"
+
 T = TypeVar("T")
 
 
@@ -75,9 +77,15 @@ async def _framed(events: AsyncIterator[dict[str, Any]]) -> AsyncIterator[bytes]
     try:
         async for event in events:
             yield _frame(event)
-    except RequestError as error:  # the status has been sent, so the error travels as an event
-        yield _frame(error_body(error))
-    yield b"data: [DONE]\n\n"
+    except RequestError as error:
+        yield failed_stream_ending(error)
+    else:
+        yield _DONE
+
+
+def failed_stream_ending(error: RequestError) -> bytes:
+    """The status has been sent, so the error travels as an event."""
+    return _frame(error_body(error)) + _DONE
 
 
 def _frame(event: dict[str, Any]) -> bytes:

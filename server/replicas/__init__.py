@@ -1,0 +1,1 @@
+"""Several copies of one server on Ray Serve, behind one port. Only this folder imports Ray."""

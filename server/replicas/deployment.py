@@ -1,0 +1,97 @@
+"""Deploys the replicas, serves until told to stop, and takes them down again."""
+
+import logging
+import secrets
+import signal
+from dataclasses import replace
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import ray
+import uvicorn
+from ray import serve
+from ray.serve.config import RequestRouterConfig
+
+from recipec.runtime.bundle import Bundle
+from recipec.runtime.messages import Options
+from recipec.schema.errors import DeviceError
+from recipec.schema.manifest import Manifest
+from recipec.schema.targets import CPU
+from recipec.server.port import Port
+from recipec.server.replicas.front import create_front
+from recipec.server.replicas.replica import Replica
+from recipec.server.serve import DRAIN_SECONDS, http_config
+from recipec.server.settings import Settings
+
+# Past this many times its concurrency, a replica's conversations spill to the next, and lose their cached prefix.
+_OVERCOMMIT = 2
+_ROUTER = "ray.serve.experimental.consistent_hash_router.ConsistentHashRouter"
+
+_log = logging.getLogger(__name__)
+
+
+def serve_replicas(folder: Path, options: Options, port: Port, settings: Settings, count: int, is_local: bool) -> None:
+    """Needs a cluster. Every node that may get a replica must have the bundle at the same path."""
+    manifest = Bundle.open(folder).manifest
+    gpus = _gpus_of_one(manifest, options, count, is_local)
+    deployment = serve.deployment(Replica).options(
+        num_replicas=count,
+        ray_actor_options={"num_cpus": 1, "num_gpus": gpus},
+        max_ongoing_requests=_OVERCOMMIT * manifest.serving.concurrency,
+        max_queued_requests=max(1, settings.max_queue),
+        max_constructor_retry_count=2,
+        request_router_config=RequestRouterConfig(
+            request_router_class=_ROUTER, request_router_kwargs={"num_fallback_replicas": count - 1}
+        ),
+        logging_config={"enable_access_log": False},
+    )
+    template = settings.chat_template and settings.chat_template.resolve()
+    own = replace(settings, chat_template=template, api_key=None)  # the key stays here, and out of Ray's store
+    application = f"recipec-{secrets.token_hex(4)}"  # so that it replaces no other in a shared cluster
+    serve.start(proxy_location="Disabled")
+    try:
+        try:
+            bound = deployment.bind(folder.resolve(), options if gpus else replace(options, device="cpu"), own)
+            handle = serve.run(bound, name=application, route_prefix=None)
+        except RuntimeError as error:
+            raise DeviceError(f"the replicas failed to start: {_cause(error)}") from None
+        front = create_front(handle, lambda: _running(application), settings.api_key)
+        config = http_config(front, port, settings)
+        config.timeout_graceful_shutdown = DRAIN_SECONDS
+        name, listening = settings.served_model_name or manifest.name, port.listen()
+        _log.info("Serving %s at %s (%d replicas; %s)", name, port.url, count, handle.description.remote().result())
+        _Server(config).run([listening])
+    finally:
+        if not is_local:  # a cluster of our own ends with us
+            serve.delete(application)
+
+
+def _gpus_of_one(manifest: Manifest, options: Options, count: int, is_local: bool) -> int:
+    present = int(ray.cluster_resources().get("GPU", 0))
+    may_use_cpu = options.device == "auto" and CPU in manifest.targets
+    if options.device == "cpu" or (may_use_cpu and not (manifest.cuda and present)):
+        return 0
+    if (needed := count * manifest.ranks) > present:
+        shortage = f"{count} replicas need {needed} GPUs, and the cluster has {present}"
+        if is_local:
+            raise DeviceError(f"{shortage}; ask for fewer, or give the --ray-address of a larger one")
+        _log.warning("%s; waiting for more", shortage)
+    return manifest.ranks
+
+
+def _running(application: str) -> int:
+    status: Any = serve.status().applications.get(application)
+    return sum(own.replica_states.get("RUNNING", 0) for own in status.deployments.values()) if status else 0
+
+
+def _cause(error: RuntimeError) -> str:
+    """Ray's message is a traceback, which ends with ours if the fault is one that a user can mend."""
+    _, found, ending = str(error).rpartition("recipec.schema.errors.")
+    return ending.partition(": ")[2].strip() if found else str(error)
+
+
+class _Server(uvicorn.Server):
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """As uvicorn's, which would also raise the signal again afterwards."""
+        self.force_exit, self.should_exit = self.should_exit or sig != signal.SIGTERM, True

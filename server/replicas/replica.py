@@ -1,0 +1,68 @@
+"""One replica: the ordinary server's application and engine, reached through Ray in place of a port."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from ray import serve
+from starlette.types import Message
+
+from recipec.runtime.messages import Options
+from recipec.runtime.process import EngineProcess
+from recipec.server.serve import open_service
+from recipec.server.settings import Settings
+
+_FAREWELL_SECONDS = 0.5  # for open requests to hear that the engine has failed
+_BACKLOG = 256  # messages that may wait for the front
+
+_log = logging.getLogger(__name__)
+
+
+class Replica:
+    async def __init__(self, folder: Path, options: Options, settings: Settings) -> None:  # type: ignore[misc]
+        """Ray Serve awaits this."""
+        self._name = serve.get_replica_context().replica_id.unique_id
+        self._process = EngineProcess(folder, options)
+        self._service = await asyncio.to_thread(open_service, folder, self._process, settings)
+        self._service.dispatcher.attach(self._exit_soon)
+
+    async def answer(self, scope: dict[str, Any], body: bytes) -> AsyncIterator[list[Message]]:
+        """The ASGI messages of one response. Those that are ready go together, since each trip through Ray is slow."""
+        requests: asyncio.Queue[Message] = asyncio.Queue()
+        requests.put_nowait({"type": "http.request", "body": body})
+        replies: asyncio.Queue[Message | None] = asyncio.Queue(_BACKLOG)
+
+        async def respond() -> None:
+            try:
+                await self._service.app(scope, requests.get, replies.put)
+            except Exception:  # it has sent a 500 already
+                _log.exception("a request has failed")
+            await replies.put(None)
+
+        responding = asyncio.create_task(respond())
+        try:
+            while True:
+                ready = [await replies.get(), *(replies.get_nowait() for _ in range(replies.qsize()))]
+                yield [self._signed(message) for message in ready if message]
+                if ready[-1] is None:
+                    return
+        finally:
+            responding.cancel()
+
+    async def metrics(self) -> tuple[str, bytes]:
+        return self._name, self._service.metrics.render()
+
+    async def description(self) -> str:
+        return self._service.description
+
+    def _signed(self, message: Message) -> Message:
+        if message["type"] == "http.response.start":
+            message["headers"] = [*message["headers"], (b"x-recipec-replica", self._name.encode())]
+        return message
+
+    def _exit_soon(self, fault: str) -> None:
+        """Ray replaces a dead replica at once, and an unhealthy one only after several checks."""
+        asyncio.get_running_loop().call_later(_FAREWELL_SECONDS, os._exit, 1)

@@ -1,0 +1,13 @@
+"""What `serve` is told besides the engine's options. Like `port`, this imports little."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Settings:
+    served_model_name: str | None
+    chat_template: Path | None
+    api_key: str | None
+    max_queue: int  # answers beyond the engine's concurrency
+    engine_timeout: float  # seconds

@@ -1,0 +1,89 @@
+"""Two replicas on a Ray cluster that the command starts for itself."""
+
+import itertools
+import json
+import os
+import signal
+from pathlib import Path
+
+import openai
+import pytest
+
+from recipec.server.replicas.affinity import conversation_of
+from tests.server.harness import children, eventually, is_alive, serving
+
+SYSTEM = {"role": "system", "content": "Be brief. " * 3}
+
+
+def descendants(pid):
+    return [process for child in children(pid) for process in (child, *descendants(child))]
+
+
+def replica_processes(server):
+    """Each replica is the parent of an engine."""
+    commands = {pid: Path(f"/proc/{pid}/cmdline") for pid in descendants(server.process.pid)}
+    engines = {pid for pid, command in commands.items() if command.exists() and b"process_main" in command.read_bytes()}
+    return [pid for pid in commands if engines & set(children(pid))]
+
+
+def turn(server, messages):
+    """Adds an answer and the next question. Returns the replica, and how many tokens it had cached."""
+    reply = server.client.chat.completions.with_raw_response.create(model=server.model, messages=messages, max_tokens=2)
+    messages += [{"role": "assistant", "content": "Yes."}, {"role": "user", "content": "Go on."}]
+    return reply.headers["x-recipec-replica"], reply.parse().usage.prompt_tokens_details.cached_tokens
+
+
+@pytest.mark.filterwarnings("ignore:deprecated")
+def test_conversations_stay_on_their_replica_and_outlive_it(text_bundle):
+    with serving(text_bundle, "--replicas", 2, api_key="secret") as server:
+        assert server.http.get("/health").json() == {"status": "ok", "replicas": 2}
+        assert server.http.get("/v1/models").status_code == 401
+        with pytest.raises(openai.BadRequestError, match="temperature"):
+            server.complete("a", temperature=-1)
+
+        homes = {}
+        for number in itertools.islice(itertools.takewhile(lambda _: len(homes) < 2, itertools.count()), 40):
+            messages = [SYSTEM, {"role": "user", "content": f"{number}: " + "Tell me more. " * 10}]
+            (home, cold), *later = (turn(server, messages) for _ in range(3))
+            assert cold < 64 and all(replica == home and cached >= 128 for replica, cached in later)
+            homes[home] = messages
+        assert len(homes) == 2
+        assert all(server.metric("vllm:prefix_cache_hits_total", replica=home) for home in homes)
+
+        def open_streams():
+            chats = server.client.chat.completions
+            options = {"stream": True, "extra_body": {"ignore_eos": True}}
+            return {home: chats.create(model=server.model, messages=own, **options) for home, own in homes.items()}
+
+        for stream in open_streams().values():
+            next(stream), stream.close()
+        eventually(lambda: server.metric("vllm:request_success_total", finished_reason="abort") == 2)
+
+        streams, processes = open_streams(), replica_processes(server)
+        assert len(processes) == 2 and all(next(stream) for stream in streams.values())
+        os.kill(processes[0], signal.SIGKILL)
+        moved = {home: turn(server, messages)[0] for home, messages in homes.items()}
+        [lost] = (home for home, replica in moved.items() if replica != home)
+        with pytest.raises(openai.APIError, match="the replica has failed"):
+            list(streams.pop(lost))
+        streams.popitem()[1].close()
+        eventually(lambda: len(set(replica_processes(server)) - set(processes)) == 1)
+        eventually(lambda: server.http.get("/health").json()["replicas"] == 2)
+
+        everything = descendants(server.process.pid)
+        server.process.terminate()
+        assert server.process.wait(120) == 0
+        eventually(lambda: not any(map(is_alive, everything)))
+
+
+def named(**fields):
+    return conversation_of(json.dumps(fields).encode())
+
+
+def test_what_names_a_conversation():
+    one, other = ([SYSTEM, {"role": "user", "content": text}] for text in "ab")
+    assert named(messages=one) == named(messages=one + other, seed=1) != named(messages=other)
+    assert named(messages=one, prompt_cache_key="k") == named(messages=other, prompt_cache_key="k") is not None
+    assert named(prompt="a" * 256) == named(prompt=["a" * 300, "b"]) != named(prompt="b" * 256)
+    assert named(prompt=[1] * 64) == named(prompt=[[1] * 70]) != named(prompt=[2] * 64)
+    assert {conversation_of(body) for body in (b"", b"[]", b"\xff", b'{"messages": []}', b"[" * 10**5)} == {None}
