@@ -37,7 +37,7 @@ def report(path: Path, drafts: int, prompt_tokens: int, prefill: bool) -> None:
                 run(engine, *request, tokens=1 if prefill else 24)
 
     kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    kernels.sort(key=lambda event: event.time_range.end)
+    kernels.sort(key=lambda event: event.time_range.start)  # the ends of short launches can be recorded out of order
     symbols = [bundle.manifest.cuda[local_target()].kernels[launch.kernel].symbol for launch in launches]
     names = [event.name for event in kernels]
     starts = [index for index in range(len(names)) if names[index : index + len(symbols)] == symbols]

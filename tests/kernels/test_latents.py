@@ -85,6 +85,7 @@ def test_a_product_by_head_gives_a_row_the_same_bits_in_every_tile(backend, tran
     x, outs = case.noise(3, 8 * (256 if transposed else 512)), []
     for capacity in (4, 32, 516):
         rows = given_rows(case, f"x {capacity}", x, capacity)
-        outs.append(keep(case, rows_of(case, capacity, 3).linear_by_head(rows, "weight", 8, transposed=transposed)))
+        outs.append(rows_of(case, capacity, 3).linear_by_head(rows, "weight", 8, transposed=transposed))
+    outs = [keep(case, out) for out in outs]  # only now, or all three would get one name
     first, *others = map(case.check(kernels_only=True), outs)
     assert all(torch.equal(other[:3], first[:3]) for other in others)
