@@ -33,8 +33,8 @@ def report(path: Path, drafts: int, prompt_tokens: int, prefill: bool) -> None:
     with open_engine(path, draft_tokens=drafts, adaptive=False, gpu_memory=0.9) as engine:
         run(engine, *request, tokens=2)
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-            for _ in range(3 if prefill else 1):
-                run(engine, *request, tokens=1 if prefill else 24)
+            for _ in range(2 if prefill else 1):
+                run(engine, *request, tokens=1 if prefill else 16)
 
     kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     kernels.sort(key=lambda event: event.time_range.start)  # the ends of short launches can be recorded out of order

@@ -43,8 +43,7 @@ def counting_experts(device: Device, program: Program) -> Iterator[dict[str, flo
     means: dict[str, float] = {}
     with mock.patch.object(device, "launch", in_pieces):
         yield means
-    # The last rounds of a request have fewer rows.
-    means |= {name: statistics.mean(each[: max(1, len(each) // 2)]) for name, each in counts.items()}
+    means |= {name: statistics.mean(each) for name, each in counts.items()}
 
 
 def _piece(program: Program, start: int, end: int) -> Program:
