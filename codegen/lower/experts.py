@@ -52,7 +52,7 @@ def expert_linear(site: Site) -> None:
         stages=tile.stages,
         contract=False,
         wgmma=shape.allows_wgmma(tile),
-        early=[] if shape.grouped else ["chosen", *early_inputs(constants)],
+        early=[] if shape.grouped else ["chosen", *early_inputs(site, constants)],
         experts=shape.experts,
         picks=shape.picks,
         capacity=shape.rows,

@@ -79,9 +79,10 @@ def ready_loop(site: Site, shape: Product, tile: ProductTile) -> Constants:
     return constants
 
 
-def early_inputs(constants: Constants) -> list[str]:
+def early_inputs(site: Site, constants: Constants) -> list[str]:
     """Of a kernel with these constants from `ready_loop`."""
-    return ["count", "weight", *["x"] * bool(constants["overlaps"])]
+    in_loop = [name for name in ("x", "scales", "factors") if name in site.buffers]
+    return ["count", "weight", *(in_loop if constants["overlaps"] else [])]
 
 
 def routed_constants(site: Site) -> Constants:
@@ -115,7 +116,7 @@ def linear(site: Site) -> None:
         stages=tile.stages,
         contract=False,  # whether an epilogue is contracted could differ from tile to tile
         wgmma=shape.allows_wgmma(tile),
-        early=early_inputs(constants),
+        early=early_inputs(site, constants),
         weight_left=shape.weight_left,
         out_columns=site["out"][1],
         first_column=site.op.attributes.get("first_column", 0),

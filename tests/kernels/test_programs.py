@@ -46,7 +46,8 @@ ABSENT = {
     "draft_model": MTP | WINDOWS | {"add", "copy_drafts", "find_match"},
     "mtp": GLM | WINDOWS | {"copy_drafts", "settle_drafter", "fill", "attention"},
     "glm": QWEN | WINDOWS | {"copy_drafts", "settle_drafter", "fill", "attention", "add"},
-    "dspark": MTP - DEEPSEEK | {"copy_drafts", "find_match", "settle_drafter", "fill", "attention", "rope_store"},
+    "dspark": MTP - DEEPSEEK
+    | {"copy_drafts", "find_match", "settle_drafter", "fill", "attention", "rope_store", "add"},
 }
 # See the test file of each op's module and, for those that are fused away, test_layers.py.
 ELSEWHERE = ops_of("chain", "packing", "ranks", "standalone") | {"sum_experts", "fill_bytes", "swiglu"}
