@@ -28,13 +28,18 @@ def gibibytes(bands):
     return sum(math.prod(array.shape) * ITEM_BYTES[array.dtype] for array in arrays) / 2**30
 
 
-def write_headers(folder, config):
-    """A BF16 checkpoint at any size, whose weights are a hole in a sparse file."""
-    model = open_model(ModelSpec("target", config, "config.json", random_weights=False))
+def write_headers(folder, config, block_fp8=False):
+    """A checkpoint of any size, whose weights are a hole in a sparse file."""
+    listing = {}
+    for weight in open_model(ModelSpec("target", config, "config.json", random_weights=False)).weights.values():
+        packed = block_fp8 and weight.packing in ("projection", "bulk")
+        for part in weight.parts:
+            listing[part.name] = stored("F8_E4M3" if packed else "BF16", *part.shape)
+            if packed:
+                listing[f"{part.name}_scale_inv"] = stored("F32", *(-(-size // 128) for size in part.shape))
     header, end = {}, 0
-    for part in (part for weight in model.weights.values() for part in weight.parts):
-        span = [end, end := end + math.prod(part.shape) * BYTES["BF16"]]
-        header[part.name] = {"dtype": "BF16", "shape": part.shape, "data_offsets": span}
+    for name, tensor in listing.items():
+        header[name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [end, end := end + tensor.size]}
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     text = json.dumps(header).encode()

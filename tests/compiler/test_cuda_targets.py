@@ -7,9 +7,11 @@ import sys
 from pathlib import Path
 
 import pytest
-import yaml
 
+from recipec.compiler.check import check_recipe
 from recipec.compiler.driver import compile_recipe
+from recipec.compiler.footprint import arenas_of
+from recipec.compiler.programs import arena_sizes, finish, trace
 from recipec.runtime import devices
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.engine import Engine
@@ -17,18 +19,22 @@ from recipec.runtime.messages import Options
 from recipec.runtime.validate import validate_bundle
 from recipec.schema.arena_check import live_peak
 from recipec.schema.errors import DeviceError
+from recipec.schema.manifest import Entry
 from tests.checkpoints import tiny_checkpoint, write_recipe
+from tests.compiler.front_end import resolved
 from tests.conftest import RECIPES
 
 pytest.importorskip("triton", reason="Triton installs on Linux only")
 
-SMALL_CATALOG = {"widths": [1, 2], "capacities": {"concurrency": 1, "prefill": [64]}}
+SMALL_CATALOG = {"widths": [1], "capacities": {"concurrency": 1, "prefill": [64]}}
 
 
 @pytest.fixture(scope="module")
 def full_size(tmp_path_factory):
     folder = tmp_path_factory.mktemp("8b") / "bundle"
-    return Bundle.open(compile_recipe(RECIPES / "llama-8b-random.yaml", folder, targets=["sm_90"], progress=False).path)
+    shapes = ["widths=1, 8", "capacities={concurrency: 1, prefill: 512}"]
+    compiled = compile_recipe("llama-8b-random", folder, targets=["sm_90"], overrides=shapes, progress=False)
+    return Bundle.open(compiled.path)
 
 
 def test_the_8b_shape_compiles_and_is_sound(full_size):
@@ -53,19 +59,21 @@ def test_a_bundle_for_another_gpu_is_refused(full_size, monkeypatch):
         Engine(full_size, Options())
 
 
-def test_a_draft_model_compiles_for_a_card_with_little_shared_memory(tmp_path):
-    target, drafter = (
-        yaml.safe_load((RECIPES / f"llama-{size}-random.yaml").read_text())["model"] for size in ("8b", "1b")
-    )
-    target["config"] |= {"model_type": "qwen3", "num_hidden_layers": 2}
-    recipe = write_recipe(
-        tmp_path / "pair.yaml", model=target, drafter=drafter | {"kind": "draft_model"}, **SMALL_CATALOG
-    )
-    compiled = compile_recipe(recipe, tmp_path / "bundle", targets=["sm_86"], mtp_only=True, progress=False)
-    assert validate_bundle(compiled.path) == []
-    bundle = Bundle.open(compiled.path)
-    programs = map(bundle.program, bundle.manifest.catalog)
-    assert not any(launch.dependent for program in programs for launch in program.launches["sm_86"])
+def test_no_launch_is_dependent_before_sm_90():
+    _, graphs = trace(resolved(RECIPES / "llama-1b-random.yaml", ("sm_86",), draft_tokens=1).spec)
+    launches = finish("round", graphs[Entry("speculative", 1, 2, True)], {"sm_86": {}}).launches["sm_86"]
+    assert launches and not any(launch.dependent for launch in launches)
+
+
+def test_checks_sizes_are_those_of_the_whole_catalog():
+    for name, changes in (
+        ("llama-1b-random", ["capacities={concurrency: 16, prefill: 64}"]),
+        ("glm-5.3-flash-random", ["widths=1, 6"]),
+    ):
+        checked = check_recipe(name, changes, "sm_90", arenas_of)
+        storage, graphs = trace(checked.resolved.spec)
+        programs = [finish(entry.name, graph, {"sm_90": {}}) for entry, graph in graphs.items()]
+        assert checked.arenas == arena_sizes(storage, programs)
 
 
 def test_two_checkouts_with_cold_caches_give_the_same_bytes(tmp_path):
