@@ -12,9 +12,11 @@ from recipec.ops import windows as ops
 from recipec.ops.rounding import ROUNDINGS
 from recipec.schema.buffers import PAGE_TOKENS
 from recipec.schema.records import MAX_WIDTH
+from recipec.schema.targets import SHARED_KIB
 
 _TURNED_ELEMENTS = 1024  # to a block, unless one vector is longer
 _STRIPE_TILES = 1  # of a row's entries, to a block in a round. More would mean fewer blocks and fewer partial results
+_LITTLE_SHARED_KIB = 99
 
 
 @lowers(ops.turn_latents)
@@ -90,7 +92,8 @@ def attend_window(site: Site) -> None:
     selects, window = "chosen" in site.buffers, site["ring"][1] - MAX_WIDTH
     budget = site["chosen"][1] if selects else 0
     tile = tiles.sparse_tile(site.target, dtype, size, striped)
-    tile_rows = min(tile.heads, max(16, power_of_two(heads)))
+    roomy = SHARED_KIB[site.target] > _LITTLE_SHARED_KIB  # or 32 queries and two tiles of entries would not fit
+    tile_rows = min(tile.heads if roomy else 16, max(16, power_of_two(heads)))
     most_tiles = blocks(window + budget + (width if block else 0), tile.entries)
     stripes = min(attention.MAX_STRIPES, blocks(most_tiles, _STRIPE_TILES)) if striped else 1
     if striped:
