@@ -1,17 +1,16 @@
 """Tile shapes: measured ones from a table for each architecture, and otherwise a rule that fits its shared memory."""
 
 import functools
-import json
 import math
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from recipec.codegen.kernel import power_of_two
+from recipec.codegen.tuned_tiles import read_tiles, tuned_table
 from recipec.schema.buffers import PAGE_TOKENS, DType, Layout
+from recipec.schema.errors import RecipecError
 from recipec.schema.targets import SHARED_KIB
 
 LINE_BYTES = 128  # of the L2 cache
-TABLES = Path(__file__).with_name("tile_tables")
 
 SCALED_DEPTH = 128  # of a step over block FP8, whose sum takes one scale; a step over any packed weight is a multiple
 TALL_ROWS = 64  # a tile of `multiply.j2` with fewer is short
@@ -130,7 +129,8 @@ def product_tile(target: str, dtype: DType, product: Product) -> ProductTile:
             _float32_left_tile(product) if product.weight_left else ProductTile(16 if rows <= 32 else 64, 64, 32, 4, 2)
         )
     if measured := measured_tiles(target).get(product.key):
-        assert product.suits(measured), f"the table's tile for {product.key} on {target} would change a row's bits"
+        if not product.suits(measured):
+            raise RecipecError(f"the tile for {product.key} would change a row's bits; delete {tuned_table(target)}")
         return measured
     if product.weight_left:
         return _fitted(target, product, _expert_tile(product) if product.experts else _left_tile(product))
@@ -268,7 +268,4 @@ def _fitted(target: str, product: Product, tile: ProductTile) -> ProductTile:
 @functools.cache
 def measured_tiles(target: str) -> dict[str, ProductTile]:
     """By `Product.key`. The tuner changes this very dictionary to try a tile."""
-    path = TABLES / f"{target}.json"
-    return {
-        key: ProductTile(*fields) for key, fields in (json.loads(path.read_text()) if path.exists() else {}).items()
-    }
+    return {key: ProductTile(*fields) for key, fields in read_tiles(target).items()}

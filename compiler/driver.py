@@ -70,10 +70,12 @@ def compile_recipe(
         return Compiled(destination, old, rebuilt=False)
 
     # These import torch, which takes longer than everything above.
+    from recipec.codegen.tiles import measured_tiles
     from recipec.compiler.programs import build_programs
     from recipec.compiler.shard_writer import plan_shards, write_shards
     from recipec.compiler.standalone_tensors import settle_bands
 
+    measured_tiles.cache_clear()  # the fingerprint has just read the tables anew
     stored = dict(inputs.stored)
     if weights and "drafter" in stored and resolved.models[1].model.standalone:
         theirs = stored["target"].bands if "target" in stored else {}

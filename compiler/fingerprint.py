@@ -6,6 +6,7 @@ from pathlib import Path
 
 import recipec
 from recipec.codegen.toolchain import find_toolchain
+from recipec.codegen.tuned_tiles import read_tiles
 from recipec.compiler.hashing import digest_of
 from recipec.compiler.resolve import Resolved
 from recipec.schema.errors import RecipeError
@@ -28,9 +29,8 @@ def tool_versions(targets: tuple[str, ...], verifier: str) -> dict[str, str]:
 
 def fingerprint(resolved: Resolved, *inputs: object) -> str:
     spec, outlines = resolved.spec, [opened.spec.outline for opened in resolved.models]
-    return digest_of(
-        [resolved.recipe, resolved.serving, spec.catalog, spec.targets, outlines, *inputs, source_digests()]
-    )
+    tiles = {target: None if target == CPU else read_tiles(target) for target in spec.targets}
+    return digest_of([resolved.recipe, resolved.serving, spec.catalog, tiles, outlines, *inputs, source_digests()])
 
 
 def _version(distribution: str) -> str | None:

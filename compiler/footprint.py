@@ -33,5 +33,4 @@ def _largest(catalog: Sequence[Entry]) -> list[Entry]:
 
 def _rows(entry: Entry) -> tuple[int, int]:
     """The target's, then the drafter's."""
-    rows = entry.rows or (entry.cells if entry.is_round else entry.width + entry.lanes - 1)
-    return rows, entry.cells - entry.lanes
+    return entry.target_rows, entry.cells - entry.lanes

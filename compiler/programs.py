@@ -20,6 +20,7 @@ from recipec.compiler.drafters.window_backbone import WindowBackbone
 from recipec.compiler.formats.bands import Band, Bands
 from recipec.compiler.graph import Graph, Matrix, Storage
 from recipec.compiler.held_weights import Held, held
+from recipec.compiler.models import Model
 from recipec.compiler.models.standalone_config import Eagle3Shape
 from recipec.compiler.network import Network
 from recipec.compiler.outside.outline import open_any
@@ -66,7 +67,7 @@ def trace_some(spec: Spec, models: Sequence[Held], entries: Sequence[Entry]) -> 
     noisy: dict[Matrix, Weight] = {}
     for model_spec, own in zip(filter(None, (spec.target, spec.drafter)), models, strict=True):
         model = own.model
-        networks[model.role] = OutsideNetwork(model, model_spec.outline) if model_spec.outline else Network(model)
+        networks[model.role] = network_of(model_spec, model)
         matrices = _declare_weights(storage, model_spec, own.bands, spec.dtype)
         if model_spec.random_weights:
             noisy |= {matrix: weight for matrix, weight in matrices.items() if weight.values is None}
@@ -93,6 +94,10 @@ def trace_some(spec: Spec, models: Sequence[Held], entries: Sequence[Entry]) -> 
         fusion.drop_unused(graph)
         fusion.fuse(graph)
     return storage, graphs
+
+
+def network_of(spec: ModelSpec, model: Model) -> Network:
+    return OutsideNetwork(model, spec.outline) if spec.outline else Network(model)
 
 
 def _drafter(spec: Spec, networks: Mapping[str, Network]) -> Drafter:

@@ -26,7 +26,11 @@ _CODES = 4 * _OCTAVE  # the magnitudes among which an MXFP8 code is drawn
 def fill(graph: Graph, weights: Mapping[Matrix, Weight]) -> None:
     for matrix, weight in weights.items():
         deviation, noise = weight.random_deviation, _Noise(graph, weight)
-        if matrix.scales is None:
+        if matrix.layout == "fp8":
+            noise.codes(matrix.weight, _ONE, _SIGN | _OCTAVE - 1)
+            (scale,) = filter(None, (matrix.scales, matrix.factors))
+            noise.values(scale, deviation / _e4m3_size(_ONE, _OCTAVE), 0.0)
+        elif matrix.scales is None:
             noise.values(matrix.weight, weight.random_mean, deviation)
         elif matrix.factors:
             noise.codes(matrix.weight, 0, 0xFF)

@@ -1,4 +1,4 @@
-"""The commands for writing recipes: init, check and schema."""
+"""The commands for writing recipes: init, check, schema and tune."""
 
 import gc
 import json
@@ -12,7 +12,7 @@ import typer
 from typer import Argument, Option
 
 from recipec import _flags as flags
-from recipec.schema.errors import RecipeError
+from recipec.schema.errors import DeviceError, RecipeError
 
 _Target = Annotated[
     str | None,
@@ -101,6 +101,33 @@ def schema() -> None:
     from recipec.compiler.recipe_schema import recipe_schema
 
     print(recipe_schema(), end="")
+
+
+def tune(
+    source: flags.Recipe,
+    overrides: flags.Overrides = None,
+    rows: Annotated[
+        list[int] | None,
+        Option(
+            min=1, max=16384, metavar="N", help="Measure only this many rows; may be repeated. Default: the recipe's."
+        ),
+    ] = None,
+) -> None:
+    """Measure the tiles of a recipe's products on this GPU. Later compiles use them."""
+    from recipec.codegen.tuned_tiles import tuned_table
+    from recipec.runtime.devices import local_target
+    from recipec.schema.targets import CPU
+
+    if (target := local_target()) == CPU:
+        raise DeviceError("tune measures kernels on a GPU, and this machine has none that recipec compiles for")
+
+    from recipec._tuning.session import tune_recipe
+    from recipec.runtime.devices.cuda import CudaDevice
+
+    print(f"Measuring on {target}; results are saved as they come, in {tuned_table(target)}", file=sys.stderr)
+    for result in tune_recipe(source, overrides or (), rows or (), target, CudaDevice):
+        outcome = f"saves {result.saving * 1e6:.1f} us" if result.saving else "unchanged"
+        print(f"{result.key:<44}{list(result.tile)!s:<32}{outcome}", flush=True)
 
 
 def _tracing() -> AbstractContextManager[Callable[..., Any]]:

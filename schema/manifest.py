@@ -75,6 +75,11 @@ class Entry:
         return self.lanes * (1 + self.drafts)
 
     @property
+    def target_rows(self) -> int:
+        """That the target runs, at most."""
+        return self.rows or (self.cells if self.is_round else self.width + self.lanes - 1)
+
+    @property
     def scored_rows(self) -> int:
         return self.width if self.kind == "scored_prefill" else self.cells
 
