@@ -7,14 +7,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from recipec.runtime.load_checks import is_safe_path, manifest_faults, program_faults, shard_faults
+from recipec.runtime.load_checks import is_safe_path, program_faults, shard_faults
+from recipec.runtime.manifest_checks import manifest_faults
 from recipec.schema.codec import decode_program, read_manifest, record_of, record_of_file
 from recipec.schema.errors import BundleError
 from recipec.schema.manifest import MANIFEST_FILE, Entry, FileRecord, Manifest, Shard
 from recipec.schema.program import Program
 from recipec.schema.shards import StoredTensor, read_header
 
-_REMEDY = "copy the bundle again, or compile its recipe again"
+REMEDY = "copy the bundle again, or compile its recipe again"
 
 
 @dataclass(frozen=True)
@@ -132,4 +133,4 @@ def _remedied() -> Iterator[None]:
     except BundleError as error:
         if str(error).endswith("recipe again"):  # a version mismatch brings its own remedy
             raise
-        raise BundleError(f"{error}; {_REMEDY}") from None
+        raise BundleError(f"{error}; {REMEDY}") from None

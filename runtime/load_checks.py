@@ -20,7 +20,8 @@ def is_safe_path(relative: str) -> bool:
     return plain and all(part not in ("", ".", "..") for part in relative.split("/"))
 
 
-def manifest_faults(manifest: Manifest) -> Iterator[str]:
+def reference_faults(manifest: Manifest) -> Iterator[str]:
+    """Of the names, paths and offsets in a manifest."""
     for relative in manifest.files:
         if not is_safe_path(relative):
             yield f"the path {relative!r} is not a plain path inside the bundle"

@@ -14,6 +14,7 @@ from fastapi import FastAPI
 
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.process import EngineProcess
+from recipec.runtime.validate import refuse_unsound
 from recipec.schema.errors import DeviceError
 from recipec.server.app import create_app
 from recipec.server.dispatcher import Dispatcher
@@ -55,6 +56,7 @@ def serve(folder: Path, process: EngineProcess, port: Port, settings: Settings) 
 def open_service(folder: Path, process: EngineProcess, settings: Settings) -> Service:
     """All that needs no engine comes first, while `process` is still loading."""
     bundle = Bundle.open(folder)
+    refuse_unsound(bundle)
     text = Text(bundle, settings.chat_template)
     name = settings.served_model_name or bundle.manifest.name
     checkpoint = bundle.manifest.checkpoints.get("target")

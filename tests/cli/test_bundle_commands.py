@@ -148,6 +148,17 @@ def test_replay_finds_what_the_static_checks_cannot(pair, tmp_path, entry, chang
     assert any(entry.file in fault and symptom in fault for fault in api.validate(bundle, replay=True))
 
 
+def test_serve_refuses_an_overlap_in_a_graph_that_it_would_not_use(pair, tmp_path):
+    bundle = edited(
+        pair[1],
+        tmp_path,
+        ROUND,
+        lambda own: replace(own, buffers=tuple(replace(part, offset=0) for part in own.buffers)),
+    )
+    refusal = recipec("serve", bundle, "--port", 0, "--no-mtp", status=1, timeout=120).stderr
+    assert ROUND.file in refusal and "share bytes" in refusal
+
+
 def test_inspect_shows_graphs_kernels_memory_and_ops():
     bundle = Bundle.open(FROZEN)
     whole, one, actual = report("inspect", FROZEN), report("inspect", FROZEN, ROUND.name), bundle.program(ROUND)

@@ -46,7 +46,7 @@ MANIFEST = Manifest(
         *(Entry("speculative", batch, speculation=True) for batch in (1, 2)),
         ROUND,
     ),
-    arenas={"weights": 512, "slots": 1280, "frames": 1792, "scratch": 256},
+    arenas={"weights": 512, "slots": 1280, "frames": 1792, "scratch": 256, "pages": 256, "carried": 256},
     buffers=(
         Buffer("table", "weight", "weights", "float32", TABLE.shape),
         Buffer(records.REQUEST, "state", "slots", "int32", (int(records.Request.SIZE),)),

@@ -1,5 +1,8 @@
 """Seeded damage to a compiled bundle: the validator always names the file, and the loader only raises BundleError."""
 
+import hashlib
+import json
+import os
 import random
 import shutil
 from collections.abc import Callable
@@ -11,10 +14,12 @@ import pytest
 
 from recipec.compiler.driver import compile_recipe
 from recipec.runtime.bundle import Bundle
+from recipec.runtime.engine import Engine
+from recipec.runtime.messages import Options
 from recipec.runtime.validate import validate_bundle
 from recipec.schema.buffers import ALIGNMENT
 from recipec.schema.codec import encode_manifest, encode_program, read_manifest, record_of
-from recipec.schema.errors import BundleError
+from recipec.schema.errors import BundleError, RecipecError
 from recipec.schema.manifest import MANIFEST_FILE
 from tests.checkpoints import tiny_checkpoint, write_recipe
 from tests.runtime.sketch_bundle import changed
@@ -162,3 +167,39 @@ def test_the_loader_refuses_nothing_that_validates(sound: Path, tmp_path: Path) 
             refused += 1
             assert any(relative in fault for fault in faults), seed
     assert refused >= TRIALS // 2
+
+
+def places(value: object) -> list[tuple[dict | list, object]]:
+    children = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+    return [place for key, child in children for place in ((value, key), *places(child))]
+
+
+def test_no_value_in_a_manifest_crashes_an_engines_start(sound: Path, tmp_path: Path) -> None:
+    folder, refused = shutil.copytree(sound, tmp_path / "bundle"), 0
+    for seed in range(15 * TRIALS):
+        rng, fields = random.Random(seed), json.loads((sound / MANIFEST_FILE).read_text())
+        del fields["sha256"]
+        holder, key = rng.choice(
+            places(fields[rng.choice(["serving", "catalog", "arenas", "buffers", "shards", "files"])])
+        )
+        if rng.random() < 0.25:
+            del holder[key]
+        else:
+            holder[key] = rng.choice([0, 1, 3, 256, 2**20, 2**70, -1, None, True, "../outside", "/dev/zero", []])
+        seal = hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()
+        (folder / MANIFEST_FILE).write_text(json.dumps(fields | {"sha256": seal}))
+        faults = validate_bundle(folder)
+        try:
+            Engine(Bundle.open(folder), Options("cpu", gpu_memory=2**27)).close()
+        except RecipecError as error:
+            refused += 1
+            assert faults or "does not fit" in str(error), seed
+    assert refused > 10 * TRIALS
+
+
+@pytest.mark.parametrize("relative", [MANIFEST_FILE, "programs/init.msgpack"])
+def test_a_pipe_in_a_files_place_is_not_waited_for(sound: Path, tmp_path: Path, relative: str) -> None:
+    folder = shutil.copytree(sound, tmp_path / "bundle")
+    (folder / relative).unlink()
+    os.mkfifo(folder / relative)
+    assert validate_bundle(folder) == [f"{folder / relative} is not a regular file"]
