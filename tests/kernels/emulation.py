@@ -163,6 +163,8 @@ def _permuted(words, selector):
 def _inline_asm(text, constraints, arguments, dtype, is_pure, pack, _semantic=None):
     if text.startswith("prefetch.global.L2"):
         return None
+    if text.startswith("griddepcontrol."):
+        return tl.hand_over() if text.startswith("griddepcontrol.wait") else None
     if text == "mov.b32 $0, $1;":
         return arguments[0]
     if selector := re.fullmatch(r"prmt\.b32 \$0, \$1, 0, 0x(\w{4});", text):
