@@ -26,7 +26,7 @@ class KernelSource:
     contract: bool  # whether a multiply and an add may become one instruction, which rounds differently
     language: Literal["triton", "cuda"] = "triton"
     registers: int | None = None  # of a thread, at most
-    wgmma: bool = True  # whether Triton may use it, which takes the right operand from shared memory alone
+    wgmma: bool = True  # whether Triton may use it or tcgen05, which take the right operand from shared memory alone
 
     @functools.cached_property
     def name(self) -> str:

@@ -30,7 +30,7 @@ def _compile(job: dict[str, Any], path: Path) -> dict[str, Any]:
 
     signature = dict(job["signature"])
     aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if kind[0] == "*"}
-    os.environ["DISABLE_MMA_V3"] = "0" if job["wgmma"] else "1"
+    os.environ["DISABLE_MMA_V3"] = os.environ["DISABLE_MMA_V5"] = "0" if job["wgmma"] else "1"
     made = triton.compile(
         triton.compiler.ASTSource(load_kernel(job["text"], job["symbol"], path), signature, {}, aligned),
         target=GPUTarget("cuda", job["capability"], 32),
