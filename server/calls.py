@@ -195,19 +195,24 @@ def _invocation(text: str) -> tuple[Call, str]:
     text = text[header.end() :]
     arguments, text = _leading_json(text) if text.startswith("{") else ({}, text)
     while found := _ARGUMENT.match(text := text.lstrip()):
-        arguments[found[1]], text = found[3] if found[2] == "true" else _typed(found[3], set()), text[found.end() :]
+        arguments[found[1]], text = found[3] if found[2] == "true" else _decoded(found[3]), text[found.end() :]
     if text.startswith(INVOKE_CLOSER):
         return _call(header[1], arguments), text.removeprefix(INVOKE_CLOSER)
     in_argument = _ARGUMENT_OPENER.startswith(text[: len(_ARGUMENT_OPENER)])
     raise Unfinished if in_argument or INVOKE_CLOSER.startswith(text) else NotACall
 
 
-def _typed(text: str, types: set[str]) -> object:
-    """The value that the text spells, if its type is one of these or none is known. Otherwise the text itself."""
+def _decoded(text: str) -> object:
+    """The value that the text spells, or else the text itself."""
     try:
-        value = _DECODER.decode(_PYTHON_SPELLINGS.get(text.strip(), text))
+        return _DECODER.decode(_PYTHON_SPELLINGS.get(text.strip(), text))
     except (ValueError, RecursionError):
         return text
+
+
+def _typed(text: str, types: set[str]) -> object:
+    """The value that the text spells, if its type is one of these or none is known. Otherwise the text itself."""
+    value = _decoded(text)
     return value if not isinstance(value, str) and (not types or types & _JSON_TYPES[type(value)]) else text
 
 

@@ -10,7 +10,7 @@ from recipec.server.chat_parser import ChatParser
 from recipec.server.marks import marks_in
 from recipec.server.reasoning import reasoning_after
 from recipec.server.template import ChatTemplate
-from recipec.server.tools import tool_use
+from recipec.server.tools import DSML, tool_use
 from tests.compiler.front_end import resolved
 from tests.deepseek.tiny import CHECKPOINT
 from tests.server.templates import ADD, SAY
@@ -41,6 +41,8 @@ def template():
         ({"reasoning_effort": 33}, 33),
         ({"reasoning_effort": "none"}, None),
         ({"thinking": False}, None),
+        ({"thinking": None}, 75),
+        ({"thinking": None, "enable_thinking": False}, None),
     ],
 )
 def test_a_conversation(template, variables, effort):
@@ -69,8 +71,21 @@ def test_past_calls_parse_back_and_their_results_follow_their_order(template):
     assert [(call.name, json.loads(call.arguments)) for call in parts.calls] == CALLS
 
 
+@pytest.mark.parametrize(("written", "value"), [('"a\\nb"', "a\nb"), ('"7"', "7"), ("7", 7), ("no JSON", "no JSON")])
+def test_a_value_that_is_not_marked_as_a_string_is_json(template, written, value):
+    parameter = f'<@ parameter name="text" string="false">{written}</@ parameter>'
+    answer = f'<@ calls><@ invoke name="say">{parameter}</@ invoke></@ calls>'.replace("@", DSML)
+    [call] = ChatParser(None, tool_use([SAY], "auto", True, template.call_form)).add(answer, last=True).calls
+    assert json.loads(call.arguments) == {"text": value}
+
+
 @pytest.mark.parametrize(
-    ("role", "variables", "message"), [("critic", {}, "role critic"), ("user", {"reasoning_effort": 101}, "1 to 100")]
+    ("role", "variables", "message"),
+    [
+        ("critic", {}, "role critic"),
+        ("user", {"reasoning_effort": 101}, "1 to 100"),
+        ("user", {"reasoning_effort": [1]}, "1 to 100"),
+    ],
 )
 def test_what_the_format_cannot_say_is_refused(template, role, variables, message):
     with pytest.raises(RequestError, match=message):
