@@ -37,7 +37,7 @@ def init(
     ] = None,
     target: _Target = None,
 ) -> None:
-    """Write a short recipe that suits a model, its drafter and the card."""
+    """Write a recipe that suits a model, its drafter and the card."""
     measure = context.with_resource(_tracing())
     from recipec._cards import card_for, local_gpus, local_memory
     from recipec._starter import starter_recipe
@@ -73,7 +73,7 @@ def check(
     target: _Target = None,
     as_json: flags.Json = False,
 ) -> None:
-    """List all of a recipe's faults, or else its graphs and its memory. No weights are downloaded."""
+    """List a recipe's faults, or else its graphs and its memory. No weights are downloaded."""
     measure = context.with_resource(_tracing())
     from recipec._cards import card_for
     from recipec._reports.check import check_report, check_text, fault_report

@@ -10,7 +10,7 @@ from recipec.runtime.bundle import Bundle
 from recipec.runtime.devices import local_target
 from recipec.runtime.validate import faults_by_file
 from recipec.schema.codec import read_manifest
-from recipec.schema.errors import RecipecError
+from recipec.schema.errors import BundleError, RecipecError
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def _replayed(bundle: Bundle, device: Literal["auto", "cpu", "cuda"]) -> Iterato
         device = "cuda" if local_target() in bundle.manifest.cuda else "cpu"
     try:
         faults = replay(bundle, device)
-    except RecipecError as error:
+    except BundleError as error:  # a DeviceError says nothing against the bundle, and so is raised
         yield Check("replay", "loading", [str(error)])
         return
     skipped = "another graph failed first" if any(faults.values()) else "no request can reach it within the context"

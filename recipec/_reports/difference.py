@@ -13,6 +13,7 @@ from recipec.schema.manifest import Entry
 
 _DERIVED = ("fingerprint", "bytes", "serving")  # they change with nearly anything else
 _TITLES = {"graphs": "Graphs", "kernels": "Kernels", "weights": "Weights", "files": "Weight and text files"}
+_MOST_FIGURES = 3  # of one graph
 _LONGEST_VALUE = 48  # characters
 
 
@@ -88,11 +89,16 @@ def _rows(part: str, names: Any) -> list[tuple[str, ...]]:
             for name, figures in names.items()
         }
         return [
-            (name, "; ".join(figures) or "other kernels, arguments or offsets") for name, figures in described.items()
+            (name, _first_few(figures) or "other kernels, arguments or offsets") for name, figures in described.items()
         ]
     if part == "kernels":
         names = [f"{template} x{count}" for template, count in Counter(map(template_of, names)).items()]
     return text.wrapped(names, most=24)
+
+
+def _first_few(figures: list[str]) -> str:
+    more = len(figures) - _MOST_FIGURES
+    return "; ".join(figures[:_MOST_FIGURES]) + (f"; and {more} more" if more > 0 else "")
 
 
 def _short(value: object) -> str:

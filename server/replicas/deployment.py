@@ -39,7 +39,7 @@ def serve_replicas(folder: Path, options: Options, port: Port, settings: Setting
         num_replicas=count,
         ray_actor_options={"num_cpus": 1, "num_gpus": gpus},
         max_ongoing_requests=_OVERCOMMIT * manifest.serving.concurrency,
-        max_queued_requests=max(1, settings.max_queue),
+        max_queued_requests=settings.max_queue + count * manifest.serving.concurrency,  # a burst counts as queued
         max_constructor_retry_count=2,
         request_router_config=RequestRouterConfig(
             request_router_class=_ROUTER, request_router_kwargs={"num_fallback_replicas": count - 1}
@@ -49,13 +49,14 @@ def serve_replicas(folder: Path, options: Options, port: Port, settings: Setting
     template = settings.chat_template and settings.chat_template.resolve()
     own = replace(settings, chat_template=template, api_key=None)  # the key stays here, and out of Ray's store
     application = f"recipec-{secrets.token_hex(4)}"  # so that it replaces no other in a shared cluster
+    logging.getLogger("ray.serve").addFilter(lambda record: record.levelno >= logging.WARNING)
     serve.start(proxy_location="Disabled")
     try:
         try:
             bound = deployment.bind(folder.resolve(), options if gpus else replace(options, device="cpu"), own)
             handle = serve.run(bound, name=application, route_prefix=None)
         except RuntimeError as error:
-            raise DeviceError(f"the replicas failed to start: {_cause(error)}") from None
+            raise DeviceError(f"the replicas failed to start: {_cause(application) or error}") from None
         front = create_front(handle, lambda: _running(application), settings.api_key)
         config = http_config(front, port, settings)
         config.timeout_graceful_shutdown = DRAIN_SECONDS
@@ -80,15 +81,20 @@ def _gpus_of_one(manifest: Manifest, options: Options, count: int, is_local: boo
     return manifest.ranks
 
 
+def _statuses(application: str) -> list[Any]:
+    status = serve.status().applications.get(application)
+    return list(status.deployments.values()) if status else []
+
+
 def _running(application: str) -> int:
-    status: Any = serve.status().applications.get(application)
-    return sum(own.replica_states.get("RUNNING", 0) for own in status.deployments.values()) if status else 0
+    return sum(status.replica_states.get("RUNNING", 0) for status in _statuses(application))
 
 
-def _cause(error: RuntimeError) -> str:
+def _cause(application: str) -> str:
     """Ray's message is a traceback, which ends with ours if the fault is one that a user can mend."""
-    _, found, ending = str(error).rpartition("recipec.schema.errors.")
-    return ending.partition(": ")[2].strip() if found else str(error)
+    message = "".join(status.message for status in _statuses(application))
+    _, found, ending = message.rpartition("recipec.schema.errors.")
+    return ending.partition(": ")[2].strip() if found else message
 
 
 class _Server(uvicorn.Server):
