@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from recipec.runtime.admission import check_constrained, check_request
 from recipec.runtime.bundle import Bundle
-from recipec.runtime.catalog import select_catalog
+from recipec.runtime.catalog import Catalog, select_catalog
 from recipec.runtime.controller import Adaptive, Controller, FixedWidth, Outcome
 from recipec.runtime.frame import Frame, drafts_of, tokens_of
 from recipec.runtime.history import History
@@ -35,20 +35,10 @@ class Engine:
     def __init__(self, bundle: Bundle, options: Options, on_failure: OnFailure | None = None) -> None:
         """`on_failure` hears at once, on any thread, that a tensor-parallel rank has failed."""
         manifest, catalog = bundle.manifest, select_catalog(bundle.manifest, options)
-        device, self.started, plan = load(bundle, catalog, options, on_failure)
-        self.device, self.catalog = device, catalog
-        self._controller: Controller = (
-            FixedWidth(catalog.shapes, catalog.fixed_width)
-            if catalog.fixed_width
-            else Adaptive(catalog.shapes, lag=device.depth - 1)
-        )
-        concurrency = self.started.concurrency
-        self._pool = PagePool(plan.blocks["pages"])
-        cache_class = SnapshotCache if manifest.serving.recurrent else PrefixCache
-        cache = cache_class(self._pool, range(concurrency, plan.blocks["carried"])) if options.prefix_cache else None
+        device, self.started, self._plan = load(bundle, catalog, options, on_failure)
+        self.device, self._manifest = device, manifest
         self._slots = Slots(device, manifest, self.started)
-        self._scheduler = Scheduler(catalog, self._controller, self._slots, concurrency, self._pool, cache)
-        self._history = History() if options.history_drafts else None
+        self._start_scheduling(catalog, options)
         self._frames = [Frame(device, manifest, index) for index in range(device.depth)]
         self._grammar_builder = ThreadPoolExecutor(1)
         self._drafter, self._poison = manifest.serving.drafter, options.poison
@@ -110,6 +100,21 @@ class Engine:
         self._closed = True
         self._grammar_builder.shutdown(wait=False, cancel_futures=True)
         self.device.close()
+
+    def _start_scheduling(self, catalog: Catalog, options: Options) -> None:
+        """With every slot and page free, and nothing cached or learned."""
+        self.catalog = catalog
+        self._controller: Controller = (
+            FixedWidth(catalog.shapes, catalog.fixed_width)
+            if catalog.fixed_width
+            else Adaptive(catalog.shapes, lag=self.device.depth - 1)
+        )
+        concurrency, blocks = self.started.concurrency, self._plan.blocks
+        self._pool = PagePool(blocks["pages"])
+        cache_class = SnapshotCache if self._manifest.serving.recurrent else PrefixCache
+        cache = cache_class(self._pool, range(concurrency, blocks["carried"])) if options.prefix_cache else None
+        self._scheduler = Scheduler(catalog, self._controller, self._slots, concurrency, self._pool, cache)
+        self._history = History() if options.history_drafts else None
 
     def _submit(self, submit: Submit) -> None:
         if submit.request in self._jobs:
