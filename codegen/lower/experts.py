@@ -1,8 +1,7 @@
 """Lowers the mixture of experts. Sorted or not, a pair is multiplied by the same loop, and gets the same bits."""
 
-from recipec.codegen import tiles
 from recipec.codegen.kernel import power_of_two
-from recipec.codegen.lower.product import early_inputs, product_of, ready_loop, routed_constants
+from recipec.codegen.lower.product import early_inputs, product_of, ready_loop, routed_constants, tile_of
 from recipec.codegen.site import Site, blocks, lowers
 from recipec.ops import experts
 
@@ -39,7 +38,7 @@ def sort_pairs(site: Site) -> None:
 @lowers(experts.expert_linear)
 def expert_linear(site: Site) -> None:
     shape = product_of(site.op, site.buffers)
-    tile = tiles.product_tile(site.target, site.buffers["x"].dtype, shape)
+    tile = tile_of(site, shape)
     constants = ready_loop(site, shape, tile)
     pairs, column_tiles = shape.rows * shape.picks, blocks(shape.outputs, tile.columns)
     # Each expert's last tile may hold a single pair.

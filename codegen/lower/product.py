@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 
 from recipec.codegen import tiles
 from recipec.codegen.kernel import Constants, power_of_two
@@ -39,13 +40,28 @@ def product_of(op: Op, buffers: Mapping[str, Buffer]) -> Product:
     return Product(capacity, rows // experts, inputs, layout, experts, picks, grouped="members" in buffers)
 
 
+def tile_of(site: Site, shape: Product) -> ProductTile:
+    tile = tiles.product_tile(site.target, site.buffers["x"].dtype, shape)
+    taller = replace(tile, rows=max(tile.rows, _rows_past_l1(site, shape, tile)))
+    return taller if _may_overlap(site, shape, taller) and shape.fits(taller, site.target) else tile
+
+
+def _may_overlap(site: Site, shape: Product, tile: ProductTile) -> bool:
+    """If its input is older than the launch before it, a product takes its first step before it waits."""
+    return shape.weight_left and tile.rows < tiles.TALL_ROWS and not shape.grouped and site.is_settled("x")
+
+
+def _rows_past_l1(site: Site, shape: Product, tile: ProductTile) -> int:
+    """The fewest with which x bypasses L1, as an early load must. Only a copy of 16 bytes to a thread can."""
+    return 16 * 32 * tile.warps // (shape.abreast(tile) * tile.depth * ITEM_BYTES[site.buffers["x"].dtype])
+
+
 def ready_loop(site: Site, shape: Product, tile: ProductTile) -> Constants:
     """The constants of `multiply.j2`. A tall tile of a packed weight gets a launch before it that orders its inputs."""
     dtype, tall = site.buffers["x"].dtype, tile.rows >= tiles.TALL_ROWS
     wgmma = tall and dtype != "float32" and capability(site.target) // 10 in _WARP_GROUP_MMA
     item_bytes = ITEM_BYTES[site.buffers["weight"].dtype]
-    # If its input is older than the launch before it, it takes its first step before it waits for that launch.
-    overlaps = shape.weight_left and not tall and not shape.grouped and site.is_settled("x")
+    overlaps = _may_overlap(site, shape, tile) and tile.rows >= _rows_past_l1(site, shape, tile)
     prefetch = tile.prefetch if has_dependent_launch(site.target) and not overlaps else 0
     row_bytes, input_rows = site["weight"][1] * item_bytes, math.prod(site["x"]) // shape.inputs
     if shape.weight_left:
@@ -94,7 +110,7 @@ def routed_constants(site: Site) -> Constants:
 @lowers(product.linear)
 def linear(site: Site) -> None:
     shape = product_of(site.op, site.buffers)
-    tile = tiles.product_tile(site.target, site.buffers["x"].dtype, shape)
+    tile = tile_of(site, shape)
     groups, square_rows = 0, 0
     if "squares" in site.buffers:
         groups, square_rows = site["squares"]
