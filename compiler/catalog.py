@@ -93,6 +93,7 @@ def build_catalog(recipe: Recipe, *, mtp_only: bool = False) -> tuple[Entry, ...
             Entry("speculative", shape.batch, shape.width, True, shape.draws or 0, shape.rows or 0)
             for shape in recipe.speculative_shapes or ()
         ]
+    entries += [Entry("vision", 1, tokens) for tokens in recipe.capacities.image_tokens if recipe.model.vision]
     return (*entries, Entry("snapshot"), Entry("restore"))
 
 

@@ -24,11 +24,9 @@ def arenas_of(spec: Spec, models: Sequence[Held]) -> dict[Arena, int]:
 
 def _largest(catalog: Sequence[Entry]) -> list[Entry]:
     """Of each kind that may need the most scratch, the graph with the most rows. A drafter's upkeep only adds."""
-    groups = (("prefill", "mixed"), ("scored_prefill",), ("decode", "speculative"))
-    return [
-        max((entry for entry in catalog if entry.kind in kinds), key=lambda entry: (_rows(entry), entry.speculation))
-        for kinds in groups
-    ]
+    groups = (("prefill", "mixed"), ("scored_prefill",), ("decode", "speculative"), ("vision",))
+    grouped = ([entry for entry in catalog if entry.kind in kinds] for kinds in groups)
+    return [max(entries, key=lambda entry: (_rows(entry), entry.speculation)) for entries in grouped if entries]
 
 
 def _rows(entry: Entry) -> tuple[int, int]:

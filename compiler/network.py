@@ -5,8 +5,9 @@ from typing import Protocol
 
 from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.selection import Selection
+from recipec.compiler.blocks.vision import keep_image, open_image
 from recipec.compiler.graph import Graph
-from recipec.compiler.models import Model, decoder, deepseek, glm, qwen38
+from recipec.compiler.models import Model, decoder, deepseek, glm, qwen38, vision
 from recipec.compiler.models.config import DecoderConfig, Layer
 from recipec.compiler.models.layers import TokenMixers
 from recipec.compiler.rows import Rows
@@ -68,6 +69,13 @@ class Network:
 
     def mtp_head(self, graph: Graph, rows: Rows, fed: Buffer) -> Buffer:
         return self._mtp_forward.mtp_head(self._net(graph, rows), self.model.config, fed)
+
+    def encode_image(self, graph: Graph, bucket: int) -> None:
+        """A whole `vision` program, for an image of at most `bucket` tokens."""
+        tower = self.model.config.tower
+        assert tower
+        patches, tokens = (self._net(graph, rows).within("vision") for rows in open_image(graph, tower, bucket))
+        keep_image(graph, tokens.rows, vision.encode(patches, tokens, tower))
 
     @property
     def _forward(self) -> Forward:

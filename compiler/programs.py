@@ -8,6 +8,7 @@ from recipec.codegen.kernel import KernelSource
 from recipec.codegen.lowering import lower
 from recipec.compiler import fusion, random_weights, round
 from recipec.compiler.arena import plan_scratch
+from recipec.compiler.blocks.vision import declare_images
 from recipec.compiler.drafters.base import Drafter
 from recipec.compiler.drafters.copy import CopyDrafter
 from recipec.compiler.drafters.dense_backbone import DenseBackbone
@@ -63,6 +64,8 @@ def trace_some(spec: Spec, models: Sequence[Held], entries: Sequence[Entry]) -> 
     """State is declared on first use, so a block's size is known only after all."""
     storage = Storage()
     round.declare_requests(storage, spec.vocabulary, spec.context, spec.catalog)
+    if tower := (config := models[0].model.config).tower:
+        declare_images(storage, tower, config.hidden, spec.dtype, spec.context, spec.catalog)
     networks: dict[str, Network] = {}
     noisy: dict[Matrix, Weight] = {}
     for model_spec, own in zip(filter(None, (spec.target, spec.drafter)), models, strict=True):
@@ -87,6 +90,8 @@ def trace_some(spec: Spec, models: Sequence[Held], entries: Sequence[Entry]) -> 
                 round.decode(graph, target, upkeep, entry, spec.verifier)
             case "resume":
                 round.resume(graph, target, upkeep)
+            case "vision":
+                target.encode_image(graph, entry.width)
             case "snapshot":
                 round.snapshot(graph)
             case "restore":

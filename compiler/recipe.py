@@ -74,6 +74,7 @@ class TargetModel(ModelSource):
     dtype: Annotated[Precision, choice(*get_args(Precision), aliases={"fp32": "float32", "bf16": "bfloat16"})] = "auto"
     lookup_tables: Annotated[Placement, choice(*get_args(Placement), aliases={"cpu": "host"})] = "gpu"
     cache_rounding: Annotated[CacheRounding, choice(*get_args(CacheRounding))] = "model"
+    vision: bool | None = None
 
 
 class Drafter(ModelSource):
@@ -112,6 +113,7 @@ class Capacities(_Section):
     concurrency: Annotated[int, count(1, MAX_CONCURRENCY)] = 4
     context: Annotated[int, count(2, MAX_CONTEXT)] | None = None
     prefill: _Buckets = (64, 512, 4096)
+    image_tokens: _Buckets = (256, 1024, 4096)
     speculative_tokens: Annotated[int, count(1, MAX_SPECULATIVE_TOKENS)] = 128
 
 

@@ -14,6 +14,7 @@ from recipec.compiler.models.standalone_config import lifted
 from recipec.compiler.outside.loading import recorded_name, with_outline
 from recipec.compiler.outside.outline import open_any
 from recipec.compiler.own_drafter import settle_drafter
+from recipec.compiler.own_tower import settle_tower
 from recipec.compiler.progress import Reporter
 from recipec.compiler.recipe import ModelSource, Recipe, RecipeFile
 from recipec.compiler.recipe_origin import Origin
@@ -77,6 +78,7 @@ def resolve(
     target_spec = replace(
         target_spec, full_checkpoints=full_checkpoints, rounds_caches=recipe.model.cache_rounding != "none"
     )
+    target_spec, why_no_images = settle_tower(recipe.model.vision, target_spec, checkpoint, origin)
     target = _open(target_spec, checkpoint, reporter)
     block = (drafter or target).model.block
     recipe = settle_widths(recipe, block, drafter.spec if drafter else None, draft_tokens, origin)
@@ -96,9 +98,13 @@ def resolve(
     automatic: DType = "float32" if targets == (CPU,) else "bfloat16"
     dtype = automatic if recipe.model.dtype == "auto" else recipe.model.dtype
     capacities = {"context": context, "prefill": prefill_buckets(recipe.capacities.prefill, context)}
+    if tower := target.model.config.tower:
+        capacities["image_tokens"] = prefill_buckets(recipe.capacities.image_tokens, context)
     settled = recipe.model_copy(
         update={
-            "model": recipe.model.model_copy(update={"dtype": dtype} | _recorded(target, recipe.model)),
+            "model": recipe.model.model_copy(
+                update={"dtype": dtype, "vision": bool(tower)} | _recorded(target, recipe.model)
+            ),
             "drafter": recipe.drafter.model_copy(update=_recorded(drafter, recipe.drafter)),
             "capacities": recipe.capacities.model_copy(update=capacities),
         }
@@ -128,6 +134,8 @@ def resolve(
         eos_token_ids=_end_tokens(target, eos_token_ids(generation, generation_origin), vocabulary),
         sampling_defaults=sampling_defaults(generation, generation_origin),
         recurrent=target.model.config.recurrent,
+        images=tower.images if tower else None,
+        why_no_images=why_no_images,
     )
     return Resolved(settled, spec, serving, models)
 

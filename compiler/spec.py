@@ -20,6 +20,8 @@ class ModelSpec:
     quantize: Quantize | None = None
     host_tables: bool = False  # its lookup tables stay in host memory
     mtp: bool = False  # its MTP layer is compiled too
+    vision: bool = False  # and its vision tower
+    processor: dict[str, Any] | None = None  # the config of that tower's image processor, if the checkpoint has one
     draft_block: int = 0  # rows; unless it is 0, its own DSpark layers are compiled too
     rounds_caches: bool = True  # if the model was trained so
     token_classes: tuple[int, ...] = ()  # from its tokenizer, if it has Engram

@@ -26,6 +26,7 @@ from recipec.ops import (
     state,
     streams,
     transaction,
+    vision,
     windows,
 )
 from recipec.ops.registry import OPS
@@ -53,5 +54,6 @@ __all__ = [
     "state",
     "streams",
     "transaction",
+    "vision",
     "windows",
 ]

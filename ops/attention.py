@@ -13,12 +13,35 @@ from recipec.ops.layers import normalized
 from recipec.ops.registry import In, MaybeIn, Out, op
 from recipec.ops.rings import live_lanes
 from recipec.schema.buffers import PAGE_TOKENS, pages_for
-from recipec.schema.records import Row
+from recipec.schema.records import Place, Request, Row
 
 
 def angles_at(positions: Tensor, frequencies: Tensor) -> Tensor:
-    angles = positions[:, None].float() * frequencies
+    """A row has one position, or one for each frequency."""
+    angles = (positions[:, None] if positions.dim() == 1 else positions).float() * frequencies
     return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def placed(
+    positions: Tensor,
+    slots: Tensor | int,
+    places: Tensor | None,
+    request: Tensor | None,
+    waves: int,
+    line_waves: int,
+    column_waves: int,
+) -> Tensor:
+    """Multimodal RoPE, if there are `places`: where each position stands for each of `waves` frequencies.
+
+    These go by time, line and column in turn, until the line and the column have had their numbers of them.
+    """
+    if places is None or request is None:
+        return positions
+    axes = torch.full((waves,), int(Place.TIME))
+    axes[1 : 3 * line_waves : 3], axes[2 : 3 * column_waves : 3] = int(Place.LINE), int(Place.COLUMN)
+    listed = (positions >= 0) & (positions < request[slots, Request.PLACED])
+    later = positions - request[slots, Request.LAG]
+    return torch.where(listed[:, None], places[slots, positions * listed][:, axes], later[:, None])
 
 
 def rotated(heads: Tensor, angles: Tensor) -> Tensor:
@@ -70,10 +93,23 @@ def store_gated(out: Tensor, own: slice, mixed: Tensor, gates: Tensor | None, fi
 
 
 @op
-def rope_angles(frequencies: In, rows: In, count: In, out: Out, *, shift: int = 0) -> None:
+def rope_angles(
+    frequencies: In,
+    rows: In,
+    count: In,
+    out: Out,
+    places: MaybeIn = None,
+    request: MaybeIn = None,
+    *,
+    shift: int = 0,
+    line_waves: int = 0,
+    column_waves: int = 0,
+) -> None:
     """Each row's cosines, then its sines. Every layer shares them."""
     live = int(count)
-    out[:live] = angles_at(rows[:live, Row.POSITION] - shift, frequencies)
+    positions, slots = rows[:live, Row.POSITION] - shift, rows[:live, Row.SLOT]
+    stands = placed(positions, slots, places, request, len(frequencies), line_waves, column_waves)
+    out[:live] = angles_at(stands, frequencies)
 
 
 @op

@@ -36,6 +36,7 @@ def linear(
     layout: str = "plain",
     first_column: int = 0,
     sections: int = 1,
+    gelu: str = "",
 ) -> None:
     """out = gate(x @ weight.T / rms + bias) + residual, in float32 and rounded once. `weight` is [out, in].
 
@@ -46,6 +47,8 @@ def linear(
     A band of a matrix fills the columns of `out` from `first_column` on, and takes its part of `bias` from there.
 
     With `sections`, each equal share of the weight's rows multiplies its own share of `x`. Nothing is folded into that.
+
+    With `gelu`, which is "erf" or "tanh", that form of GELU stands in the gate's place.
 
     A shared expert's last product also sums the mixture: it is weighted by the last of a row's `shares`, and added to
     the `routed` experts' outputs under theirs.
@@ -65,6 +68,8 @@ def linear(
         y = y + bias[first_column : first_column + len(weight)]
     if gated:
         y = layers.gated(y, limit)
+    if gelu:
+        y = torch.nn.functional.gelu(y, approximate="tanh" if gelu == "tanh" else "none")
     if routed is not None and shares is not None:
         y = weighted_sum(routed, shares, live) + y * shares[:live, -1:]
     if residual is not None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from recipec.ops.attention import angles_at, attended, rotated, store_gated
+from recipec.ops.attention import angles_at, attended, placed, rotated, store_gated
 from recipec.ops.layers import normalized
 from recipec.ops.registry import In, InOut, MaybeIn, Out, op
 from recipec.ops.rings import live_lanes, remember, with_history
@@ -35,6 +35,8 @@ def compress_keys(
     ring: InOut,
     queries: Out,
     keys: Out,
+    places: MaybeIn = None,
+    request: MaybeIn = None,
     *,
     layer: int,
     eps: float,
@@ -42,6 +44,8 @@ def compress_keys(
     first_lane: int,
     batch: int,
     width: int,
+    line_waves: int = 0,
+    column_waves: int = 0,
 ) -> None:
     """A row ends with query heads and a raw key. Norms and rotates the queries, and remembers the key.
 
@@ -53,9 +57,8 @@ def compress_keys(
         heads = torch.unflatten(projected[own, -size - queries.shape[1] : -size].float(), 1, (-1, size))
         queries[own] = rotated(normalized(heads, q_norm, eps), angles[own]).flatten(1)
         closing, members = close_groups(ring[slot, layer], projected[own, -size:], position, group, shift)
-        turned = rotated(
-            normalized(members.mean(1, keepdim=True), k_norm, eps), angles_at(closing * group, frequencies)
-        )
+        stands = placed(closing * group, slot, places, request, len(frequencies), line_waves, column_waves)
+        turned = rotated(normalized(members.mean(1, keepdim=True), k_norm, eps), angles_at(stands, frequencies))
         keys[key_places(page_table[slot], closing, group, shift)] = turned[:, 0].to(keys.dtype)
 
 

@@ -5,6 +5,7 @@ import selectors
 import socket
 import struct
 import threading
+import time
 from typing import Any
 
 _LENGTH = struct.Struct("<Q")
@@ -66,11 +67,20 @@ class Channel:
             del self._incoming[:end]
         return messages
 
-    def wait(self) -> None:
+    def receive_within(self, seconds: float) -> list[Any]:
+        """As `receive`, but it stays this long for the rest of a message that has begun, such as one with images."""
+        messages, deadline = self.receive(), time.monotonic() + seconds
+        while self._incoming and not messages and (left := deadline - time.monotonic()) > 0:
+            self.wait(left)
+            self.flush()
+            messages = self.receive()
+        return messages
+
+    def wait(self, timeout: float | None = None) -> None:
         """Blocks until `receive` or `flush` has something to do."""
         with selectors.DefaultSelector() as selector:
             selector.register(self._connection, selectors.EVENT_READ | (selectors.EVENT_WRITE if self.backed_up else 0))
-            selector.select()
+            selector.select(timeout)
 
     def wait_for_messages(self) -> list[Any]:
         while not (messages := self.receive()):

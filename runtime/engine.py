@@ -15,6 +15,7 @@ from recipec.runtime.job import Job, philox_key
 from recipec.runtime.loader import load
 from recipec.runtime.messages import Command, Emitted, Event, FinishReason, Options, Refused, Status, Submit
 from recipec.runtime.pages import PagePool
+from recipec.runtime.pictures import check_pictures
 from recipec.runtime.prefix_cache import PrefixCache
 from recipec.runtime.ranks.group import OnFailure
 from recipec.runtime.scheduler import Scheduler, Task, Work
@@ -121,6 +122,7 @@ class Engine:
             raise ValueError(f"request {submit.request} is still open")
         sampling, prompt = submit.sampling, submit.prompt
         check_request(prompt, sampling, self.started)
+        check_pictures(submit.pictures, len(prompt), self._manifest)
         if submit.constraint:
             check_constrained(sampling, self.started)
         self._submitted += 1
@@ -136,6 +138,7 @@ class Engine:
             provisional=submit.provisional,
             constraint=self._grammar_builder.submit(submit.constraint) if submit.constraint else None,
             marks=submit.marks,
+            pictures=submit.pictures,
         )
         self._scheduler.waiting.append(job)
 
@@ -167,6 +170,8 @@ class Engine:
     def _launch(self, work: Work) -> None:
         frame = self._frames[1 - self._in_flight[-1][0].index if self._in_flight else 0]
         frame.order(work, self._history)
+        if work.picture:
+            self._slots.show(work.picture)
         if self._poison:
             self.device.poison("scratch")
         masked = [task for task in work.tasks if task.job.constraint and task.inputs and task.job.promised]

@@ -8,7 +8,7 @@ import numpy as np
 
 from recipec.runtime.constraint import Constraint
 from recipec.runtime.devices.base import Saved
-from recipec.runtime.messages import Logprobs, Sampling
+from recipec.runtime.messages import Logprobs, Picture, Sampling
 from recipec.schema.buffers import Arena
 
 
@@ -23,6 +23,7 @@ class Job:
     provisional: bool = False
     constraint: Future[Constraint] | None = None
     marks: tuple[int, ...] = ()
+    pictures: tuple[Picture, ...] = ()
     cuts: list[int] = field(default_factory=list)  # the marks at which its prefill stops for a snapshot
 
     # Where it lives. It has no slot while it waits, and after it has finished.
@@ -42,8 +43,17 @@ class Job:
 
     # What has been launched.
     prefilled: int = 0  # prompt tokens
+    encoded: int = 0  # tokens; its images that start below this have their embeddings on the device
     inputs_in_flight: int = 0  # at most
     promised: int = 0  # output tokens once everything in flight has run, at least, unless it stops
+
+    @property
+    def keys(self) -> list[int]:
+        """The text as the prefix cache knows it. All that follows an image lies under the key at its first token."""
+        keys = self.text.copy() if self.pictures else self.text
+        for picture in self.pictures:
+            keys[picture.start] = picture.key
+        return keys
 
     @property
     def last_position(self) -> int:

@@ -11,7 +11,7 @@ from recipec.schema.targets import SHARED_KIB
 
 _HOMES: dict[Kind, tuple[Arena, ...]] = {
     "weight": ("weights", "host"),
-    "state": ("pages", "slots", "carried"),
+    "state": ("pages", "slots", "carried", "images"),
     "input": ("frames",),
     "output": ("frames",),
     "scratch": (),
@@ -51,6 +51,9 @@ def _host_buffer_faults(manifest: Manifest) -> Iterator[str]:
         (records.LOGPROB_TOKENS, "frames", "int32", scored),
         (records.LOGPROB_VALUES, "frames", "float32", scored),
     ]
+    if serving.images:
+        needed.append((records.PLACES, "slots", "int32", (serving.context, records.Place.SIZE.value)))
+        needed.append((records.PIXELS, "images", "uint8", (manifest.image_tokens * serving.images.token_bytes,)))
     buffers = {buffer.name: buffer for buffer in manifest.buffers}
     for name, arena, dtype, shape in needed:
         found = buffers.get(name)
@@ -66,6 +69,8 @@ def _catalog_faults(manifest: Manifest) -> Iterator[str]:
     catalog, serving = manifest.catalog, manifest.serving
     kinds = {entry.kind for entry in catalog}
     yield from (f"the catalog has no {kind} graph" for kind in ("init", "snapshot", "restore") if kind not in kinds)
+    if bool(serving.images) != ("vision" in kinds):
+        yield "it must have both an image format and a vision graph, or neither"
     unstored = unstored_weights(manifest)
     if unstored and "fill" not in kinds and manifest.has_weights:
         yield f"weight {min(unstored)} is in no shard, and the catalog has no fill graph"

@@ -110,7 +110,7 @@ def _by_kind(serving: Serving, sizes: Mapping[Arena, int], blocks: Mapping[Arena
     copies = (blocks["carried"] - serving.concurrency) * sizes["carried"]
     return {
         "weights": taken("weights", "host"),
-        "scratch and results": taken("scratch", "results"),
+        "scratch and results": taken("scratch", "results", "images"),
         f"state of {serving.concurrency} requests": taken("slots", "carried", "frames") - copies,
         "spares and snapshots" if serving.recurrent else "snapshots": copies,
         f"KV pages for {blocks['pages'] * PAGE_TOKENS} tokens": taken("pages"),

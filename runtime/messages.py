@@ -1,5 +1,6 @@
 """Everything that goes into or comes out of an engine."""
 
+import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal
@@ -46,6 +47,30 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Picture:
+    """An image in a prompt, at the size at which the vision tower reads it."""
+
+    start: int  # the position of its first token
+    height: int  # tokens
+    width: int
+    pixels: bytes = field(repr=False)  # [line, column, channel]
+    key: int = field(init=False)  # stands for it in the prefix cache, and is no token's id
+
+    def __post_init__(self) -> None:
+        digest = hashlib.sha256(f"{self.height}x{self.width}:".encode())
+        digest.update(self.pixels)
+        object.__setattr__(self, "key", ~int.from_bytes(digest.digest()))
+
+    @property
+    def tokens(self) -> int:
+        return self.height * self.width
+
+    @property
+    def end(self) -> int:
+        return self.start + self.tokens
+
+
+@dataclass(frozen=True)
 class Submit:
     request: int  # chosen by the sender, and not used twice
     prompt: tuple[int, ...]
@@ -57,6 +82,7 @@ class Submit:
     provisional: bool = False
     # Token counts at which later prompts are likely to part from this one. A recurrent model takes snapshots there.
     marks: tuple[int, ...] = ()
+    pictures: tuple[Picture, ...] = ()  # in the order of the prompt
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,7 @@ from recipec.runtime.messages import Event, Status
 from recipec.schema.errors import RecipecError
 
 _STATUS_SECONDS = 0.05  # between the reports of a busy engine, which also show that it is alive
+_READING_SECONDS = 0.002  # between two steps; with one read to a step, an image would take dozens to arrive
 
 
 def main() -> None:
@@ -38,7 +39,7 @@ def main() -> None:
 def _drive(engine: Engine, channel: Channel) -> NoReturn:
     reported = 0.0
     while True:
-        for command in channel.receive() if engine.busy else channel.wait_for_messages():
+        for command in channel.receive_within(_READING_SECONDS) if engine.busy else channel.wait_for_messages():
             engine.send(command)
         news: list[Event | Status] = [*engine.step()] if engine.busy else []
         if not engine.busy or time.monotonic() - reported >= _STATUS_SECONDS:

@@ -8,15 +8,15 @@ from itertools import count
 from typing import Literal
 
 from recipec.runtime.bundle import Bundle
-from recipec.runtime.messages import Emitted, Logprobs, Options, Sampling, Submit
+from recipec.runtime.messages import Emitted, Logprobs, Options, Picture, Sampling, Submit
 from recipec.runtime.steered_engine import SteeredEngine
 from recipec.schema.buffers import DType
-from recipec.schema.manifest import Entry
+from recipec.schema.manifest import Entry, ImageFormat
 from recipec.schema.records import MAX_LOGPROBS, MAX_WIDTH
 
 _SHORT_PROMPT = 12  # tokens
 _CACHE_KINDS = ("snapshot", "restore", "resume")
-_PROMPT_KINDS = ("prefill", "mixed")
+_PROMPT_KINDS = ("prefill", "mixed", "vision")
 # How far a logprob may move when the CPU, or another prefill bucket, sums in another order.
 _TOLERANCES: dict[DType, float] = {"float32": 0.02, "bfloat16": 0.5}
 
@@ -32,7 +32,9 @@ def replay(bundle: Bundle, device: Literal["cpu", "cuda"]) -> Faults:
             draft_tokens = None if speculation else 0
             options = Options(device, None, draft_tokens, adaptive=not cached, prefix_cache=cached, seed=0, poison=True)
             with closing(SteeredEngine(bundle, options)) as engine:
-                run = _Run(engine, references, _TOLERANCES[bundle.manifest.serving.dtype])
+                run = _Run(
+                    engine, references, _TOLERANCES[bundle.manifest.serving.dtype], bundle.manifest.serving.images
+                )
                 for entry in engine.catalog.entries:
                     if (entry.kind in _CACHE_KINDS) == cached and not faults.get(entry.name) and run.reaches(entry):
                         try:
@@ -43,15 +45,23 @@ def replay(bundle: Bundle, device: Literal["cpu", "cuda"]) -> Faults:
 
 
 class _Run:
-    def __init__(self, engine: SteeredEngine, references: dict[Prompt, list[Logprobs]], tolerance: float) -> None:
+    def __init__(
+        self,
+        engine: SteeredEngine,
+        references: dict[Prompt, list[Logprobs]],
+        tolerance: float,
+        images: ImageFormat | None,
+    ) -> None:
         self._engine, self._references, self._tolerance = engine, references, tolerance
-        self._numbers = count()
+        self._numbers, self._images = count(), images
 
     def reaches(self, entry: Entry) -> bool:
         return len(self._prompt(entry)) + 1 + entry.drafts < self._engine.started.context
 
     def fault_of(self, entry: Entry) -> str | None:
         """A round runs twice: on the reference's own tokens, which it must accept, then on its drafter's."""
+        if entry.kind == "vision":
+            return self._vision_fault(entry)
         short, prompt, launches = self._prompt(Entry("init")), self._prompt(entry), self._launches(entry)
         prompts = [short, prompt] if entry.kind == "mixed" else [prompt] * (entry.batch // 2 + 1)
         known = {prompt: self._reference(prompt, is_short=prompt == short) for prompt in prompts}
@@ -63,6 +73,17 @@ class _Run:
             return "the scheduler never launched it"
         faults = (self._disagreement(known[prompt], answer) for prompt, answer in zip(prompts, answers, strict=True))
         return next(filter(None, faults), None)
+
+    def _vision_fault(self, entry: Entry) -> str | None:
+        """A tower has no reference, so a prompt that is all image must only give finite logits, and the same twice."""
+        prompt = self._prompt(entry)
+        first, second = (self._answers(entry, [prompt], 2)[0] for _ in range(2))
+        return self._disagreement(first, second) if self._launches(entry) else "the scheduler never launched it"
+
+    def _pictures(self, entry: Entry, tokens: int) -> tuple[Picture, ...]:
+        if entry.kind != "vision" or not self._images:
+            return ()
+        return (Picture(0, 1, tokens, random.Random(0).randbytes(tokens * self._images.token_bytes)),)
 
     def _prompt(self, entry: Entry) -> Prompt:
         """The shortest that needs this graph. It repeats itself, so that a copy drafter finds a match."""
@@ -90,7 +111,7 @@ class _Run:
         answers: dict[int, list[Logprobs]] = {next(self._numbers): [] for _ in prompts}
         with engine.steered(entry) as dictation:
             for request, prompt in zip(answers, prompts, strict=True):
-                engine.send(Submit(request, prompt, sampling))
+                engine.send(Submit(request, prompt, sampling, pictures=self._pictures(entry, len(prompt))))
             for _ in self._steps(entry, before, answers, until_finished=not dictated):
                 follows = entry.is_round and self._launches(entry) == before
                 dictation.text = (*prompts[0], *(step.token for step in dictated)) if follows else ()

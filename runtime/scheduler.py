@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from recipec.runtime.catalog import Catalog
 from recipec.runtime.controller import Controller
 from recipec.runtime.job import Job
+from recipec.runtime.messages import Picture
 from recipec.runtime.pages import PagePool
 from recipec.runtime.prefix_cache import Hit, PrefixCache
 from recipec.runtime.shapes import width_of
@@ -34,7 +35,8 @@ class Task:
 class Work:
     entry: Entry
     tasks: tuple[Task, ...]
-    blocks: dict[Order, int] = field(default_factory=dict)  # what a snapshot or a restore copies
+    blocks: dict[Order, int] = field(default_factory=dict)  # what a snapshot or a restore copies, or an image's shape
+    picture: Picture | None = None
 
 
 class Scheduler:
@@ -101,7 +103,7 @@ class Scheduler:
         """Gives up the job's pages and its spare. The cache may keep what holds only its first `publish` tokens."""
         shared = min(publish, job.settled) if job.pages else 0
         if isinstance(self._cache, PrefixCache):
-            self._cache.publish(job.text[:shared], job.pages)
+            self._cache.publish(job.keys[:shared], job.pages)
         elif self._cache and job.spare:
             is_certain = job.furthest < job.spare_length + PAGE_TOKENS  # or a round in flight may write it again
             keeps = is_certain and job.spare_length <= shared
@@ -118,7 +120,7 @@ class Scheduler:
         if not job or not self._free_slots:
             return None
         looks = self._cache and not job.swapped and job.sampling.prompt_logprobs is None
-        hit = self._cache.find(job.text) if self._cache and looks else Hit([])
+        hit = self._cache.find(job.keys) if self._cache and looks else Hit([])
         fresh = len(job.swapped["pages"]) if job.swapped else pages_for(job.prompt) - len(hit.pages)
         revived = sum(not self._pool.is_used(page) for page in hit.pages)
         # Unless it is alone, every request must be able to grow by a page, or this one would be preempted at once.
@@ -158,15 +160,25 @@ class Scheduler:
         scored = job.sampling.prompt_logprobs is not None
         left = next((cut for cut in job.cuts if cut > job.prefilled), job.prompt) - job.prefilled
         entry = self._catalog.graph("mixed" if beside else "scored_prefill" if scored else "prefill", left)
-        works = [Work(entry, (*beside, self._task(job, entry.lanes - 1, min(left, entry.width))))]
+        inputs = min(left, entry.width)
+        works = self._encode(job, job.prefilled + inputs)
+        works.append(Work(entry, (*beside, self._task(job, entry.lanes - 1, inputs))))
         if self._cache and left <= entry.width:
             if isinstance(self._cache, SnapshotCache):
                 block = self._cache.publish_stretch(job)
             else:
-                block = self._cache.publish_prompt(job.text, job.pages)
+                block = self._cache.publish_prompt(job.keys, job.pages)
             if block is not None:
                 works.append(Work(self._catalog.graph("snapshot"), (), {Order.SOURCE: job.slot, Order.TARGET: block}))
         return works
+
+    def _encode(self, job: Job, end: int) -> list[Work]:
+        """The images that a chunk is the first to reach. One that the prefix cache has covered is never encoded."""
+        due = [
+            picture for picture in job.pictures if job.encoded <= picture.start < end and picture.end > job.prefilled
+        ]
+        job.encoded = end
+        return [Work(self._catalog.graph("vision", picture.tokens), (), _shape_of(picture), picture) for picture in due]
 
     def _task(self, job: Job, lane: int, inputs: int) -> Task:
         in_prompt = job.prefilled < job.prompt
@@ -195,6 +207,7 @@ class Scheduler:
         self._slots.swap_out(job)
         self.stop(job)
         self._release_pages(job)  # it keeps its spare, which still matches the pages that will come back
+        job.encoded = 0  # another prompt may overwrite the embeddings meanwhile
         self.waiting.appendleft(job)
         self.preemptions += 1
         return self.plan(idle=True)
@@ -206,3 +219,7 @@ class Scheduler:
         if self._cache:
             self._cache.make_room(pages)
         return self._pool.take(pages)
+
+
+def _shape_of(picture: Picture) -> dict[Order, int]:
+    return {Order.IMAGE_START: picture.start, Order.IMAGE_HEIGHT: picture.height, Order.IMAGE_WIDTH: picture.width}

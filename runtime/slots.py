@@ -8,7 +8,8 @@ from numpy.typing import NDArray
 from recipec.runtime.admission import stop_tokens
 from recipec.runtime.devices.base import Device
 from recipec.runtime.job import Job
-from recipec.runtime.messages import Started
+from recipec.runtime.messages import Picture, Started
+from recipec.runtime.pictures import places_of
 from recipec.schema import records
 from recipec.schema.buffers import Arena
 from recipec.schema.manifest import Manifest
@@ -29,6 +30,10 @@ class Slots:
     def map_pages(self, job: Job, first: int) -> None:
         """Enters the job's pages, from this one on, into its page table."""
         self.write(job, records.PAGE_TABLE, first, np.array(job.pages[first:], np.int32))
+
+    def show(self, picture: Picture) -> None:
+        """Gives the next vision program its pixels."""
+        self._device.write("images", self._offsets[records.PIXELS], np.frombuffer(picture.pixels, np.uint8))
 
     def swap_out(self, job: Job) -> None:
         """Copies its shared pages too, so that it comes back with the same bits whatever the cache does meanwhile."""
@@ -88,6 +93,9 @@ def slot_contents(job: Job, started: Started) -> dict[str, NDArray[Any]]:
         records.TEXT: np.array(job.text, np.int32),
         records.PAGE_TABLE: np.array(job.pages, np.int32),
     }
+    if job.pictures:
+        contents[records.PLACES], request[Request.LAG] = places_of(job.pictures)
+        request[Request.PLACED] = job.pictures[-1].end
     if sampling.logit_bias:
         contents[records.LOGIT_BIAS] = np.zeros(started.vocabulary, np.float32)
         contents[records.LOGIT_BIAS][list(sampling.logit_bias)] = list(sampling.logit_bias.values())

@@ -64,7 +64,7 @@ class SnapshotCache:
         for mark in sorted(job.marks):
             if start + MIN_SAVING <= mark < job.prompt:
                 job.cuts.append(start := mark)
-        path = self._along(job.text[: job.cached])
+        path = self._along(job.keys[: job.cached])
         wanted = _serving(path, (*job.marks, job.cached))
         for entry in path:
             if entry in wanted:
@@ -76,7 +76,7 @@ class SnapshotCache:
     def publish_stretch(self, job: Job) -> int | None:
         """Makes a snapshot of what has been prefilled. Returns the block into which to save it, if there is one."""
         length = job.prefilled
-        path = self._along(job.text[:length])
+        path = self._along(job.keys[:length])
         if path and path[-1].snapshot.length == length:
             entry = path.pop()
             if entry.ends_prompt or length < job.prompt:
@@ -88,16 +88,16 @@ class SnapshotCache:
         entry.ends_prompt = length == job.prompt
         is_slight = any(length - other.snapshot.length < MIN_SAVING and other in self._queue for other in path)
         self._queue.move_to_end(entry, last=not is_slight)
-        self._refresh(_serving(self._along(job.text[:length]), job.marks))
+        self._refresh(_serving(self._along(job.keys[:length]), job.marks))
         return entry.snapshot.block
 
     def lend_spare(self, job: Job) -> int:
         """0 if the only blocks left hold the request's own prompt."""
-        return self._claim(sparing=_serving(self._along(job.text[: job.prompt]), (*job.marks, job.prompt)))
+        return self._claim(sparing=_serving(self._along(job.keys[: job.prompt]), (*job.marks, job.prompt)))
 
     def return_spare(self, job: Job, block: int, length: int) -> None:
         """The block holds the state after `length` of the job's tokens, which fill whole pages. 0: nothing to keep."""
-        path = self._along(job.text[:length])
+        path = self._along(job.keys[:length])
         if not length or (path and path[-1].snapshot.length == length):
             self._free_blocks.append(block)
         else:
@@ -134,14 +134,14 @@ class SnapshotCache:
         return self._free_blocks.pop() if self._free_blocks else 0
 
     def _add(self, job: Job, length: int, block: int) -> _Entry:
-        node, full = self._root, length // PAGE_TOKENS
+        node, full, keys = self._root, length // PAGE_TOKENS, job.keys
         for index in range(full):
-            tokens = tuple(job.text[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])
+            tokens = tuple(keys[index * PAGE_TOKENS : (index + 1) * PAGE_TOKENS])
             if tokens not in node.children:
                 node.children[tokens] = _Page(node, tokens, job.pages[index])
                 self._pool.keep(job.pages[index])
             node = node.children[tokens]
-        tail = tuple(job.text[full * PAGE_TOKENS : length])
+        tail = tuple(keys[full * PAGE_TOKENS : length])
         entry = node.entries[tail] = _Entry(node, tail, Snapshot(block, job.pages[full] if tail else -1, length))
         if tail:
             self._pool.keep(entry.snapshot.page)

@@ -21,6 +21,7 @@ Arena = Literal[
     "pages",  # one block per page of PAGE_TOKENS tokens, holding every layer
     "slots",  # one block per running request
     "carried",  # a model's state of fixed size: one block per slot, then one per snapshot
+    "images",  # the pixels and embeddings of the one prompt that is being prefilled
     "frames",  # one block per program in flight, in memory that both host and device address
     "results",  # outputs that stay on the device until the next program runs
     "scratch",  # shared by all programs, and meaningless between them

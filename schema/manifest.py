@@ -6,6 +6,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeInt, PositiveInt
 
 from recipec.schema.buffers import Arena, Buffer, DType
+from recipec.schema.records import CHANNELS
 
 FORMAT = "recipec-bundle"
 FORMAT_VERSION = 1
@@ -29,6 +30,7 @@ GraphKind = Literal[
     "snapshot",  # saves a slot's carried state
     "restore",  # gives a slot that state, and a copy of the page in which its text ends
     "resume",  # samples the first token after a restored prompt
+    "vision",  # makes the embeddings of one image, for prefill to read
 ]
 
 
@@ -38,7 +40,7 @@ class Entry:
 
     kind: GraphKind
     batch: PositiveInt = 1  # requests
-    width: PositiveInt = 1  # inputs of one lane, at most: a prefill chunk, or drafts + 1
+    width: PositiveInt = 1  # inputs of one lane, at most: a prefill chunk, drafts + 1, or an image's tokens
     speculation: bool | None = None  # whether it keeps up the drafter's state; None: used in either mode
     # Of a packed round; otherwise 0.
     draws: NonNegativeInt = 0  # drafts that are drawn for each lane
@@ -49,6 +51,7 @@ class Entry:
         shape = {
             "prefill": f"-{self.width}",
             "scored_prefill": f"-{self.width}",
+            "vision": f"-{self.width}",
             "decode": f"-b{self.batch}",
             "speculative": f"-b{self.batch}-w{self.width}" + (f"-d{self.draws}-p{self.rows}" if self.rows else ""),
             "mixed": f"-b{self.batch}-{self.width}",
@@ -129,6 +132,23 @@ class CheckpointIdentity:
 
 
 @dataclass(frozen=True, slots=True)
+class ImageFormat:
+    """How an image is written into a prompt, and resized for the vision tower."""
+
+    start_token: NonNegativeInt
+    token: NonNegativeInt  # repeated between the other two, once for each square of the image
+    end_token: NonNegativeInt
+    side: PositiveInt  # pixels, of that square
+    min_pixels: PositiveInt
+    max_pixels: PositiveInt  # the widest vision graph may take fewer
+    resample: NonNegativeInt  # Pillow's number for the filter
+
+    @property
+    def token_bytes(self) -> int:
+        return self.side**2 * CHANNELS
+
+
+@dataclass(frozen=True, slots=True)
 class Serving:
     """What a runtime needs to know of the model and the recipe."""
 
@@ -142,6 +162,8 @@ class Serving:
     eos_token_ids: tuple[NonNegativeInt, ...]
     sampling_defaults: dict[str, int | float]  # the checkpoint's, under the names of the HTTP API
     recurrent: bool = False  # pages are not all of a text's state, so a cached prefix must end at a snapshot
+    images: ImageFormat | None = None  # None: it has no vision tower
+    why_no_images: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -164,6 +186,11 @@ class Manifest:
     ranks: PositiveInt = 1  # tensor-parallel; all have these arenas, buffers and programs
     options: dict[str, Any] = field(default_factory=dict)  # of the compile, where they overrode the recipe
     has_weights: bool = True  # False: it has no shards, and can be checked but not run
+
+    @property
+    def image_tokens(self) -> int:
+        """Of one image, at most."""
+        return max((entry.width for entry in self.catalog if entry.kind == "vision"), default=0)
 
     def shards_of(self, rank: int) -> list[Shard]:
         return [shard for shard in self.shards if shard.rank in (None, rank)]

@@ -5,6 +5,7 @@ from enum import IntEnum
 MAX_WIDTH = 8  # drafts + 1
 MAX_STOP_TOKENS = 16
 MAX_LOGPROBS = 20  # alternatives at one position
+CHANNELS = 3  # of a pixel: red, green, blue
 HISTORY_TOKENS = 2 * MAX_WIDTH - 1  # enough for a full draft after a full round that the host has not yet seen
 
 # Buffers in a slot or a frame that the host reads or writes.
@@ -13,6 +14,8 @@ SETTINGS = "settings"  # float32[Setting.SIZE]
 TEXT = "text"  # int32[context]: the prompt, the output, then this round's drafts
 PAGE_TABLE = "page_table"  # int32[pages in a full context]
 LOGIT_BIAS = "logit_bias"  # float32[vocabulary], read only where Request.BIASED is set
+PLACES = "places"  # int32[context, Place.SIZE], read only below Request.PLACED; beside a vision tower
+PIXELS = "pixels"  # uint8, in the images arena: the image that a vision program reads, as [line, column, channel]
 ORDERS = "orders"  # int32[lanes, Order.SIZE]
 COMPLETIONS = "completions"  # int32[lanes, Completion.SIZE]
 MASKS = "masks"  # int32[cells, vocabulary / 32]: a bit for each allowed token, read only where Request.MASKED is set
@@ -44,6 +47,8 @@ class Request(IntEnum):
     BIASED = 11
     MASKED = 12
     LOGPROBS = 13  # entries to report for each row: 0, or 1 + the alternatives
+    PLACED = 14  # tokens up to the end of the last image, which have a record in PLACES
+    LAG = 15  # for RoPE, a later token stands this far before its position
     STOP_TOKENS = 16  # MAX_STOP_TOKENS ids, padded with -1
     SIZE = 32
 
@@ -72,6 +77,9 @@ class Order(IntEnum):
     HISTORY_COUNT = 8  # tokens of a continuation from shared history; 0: none
     HISTORY_POSITION = 9  # in the text, of its first token
     HISTORY_MATCH = 10  # length of the match that it continues
+    IMAGE_START = 11  # of a vision program: the position of its image's first token
+    IMAGE_HEIGHT = 12  # tokens
+    IMAGE_WIDTH = 13
     HISTORY = 16  # up to HISTORY_TOKENS ids
     SIZE = 32
 
@@ -131,6 +139,16 @@ class Lane(IntEnum):
     FIRST_ROW = 1
     ROWS = 2
     POSITION = 3  # of the first row
+    SIZE = 4
+
+
+class Place(IntEnum):
+    """Where multimodal RoPE takes a token of a prompt to stand. For text the three axes agree."""
+
+    TIME = 0
+    LINE = 1
+    COLUMN = 2
+    PICTURED = 3  # 1 if the token is a part of an image
     SIZE = 4
 
 

@@ -19,6 +19,7 @@ from recipec.codegen.lower import (
     selection,
     standalone,
     streams,
+    vision,
     windows,
 )
 
@@ -41,5 +42,6 @@ __all__ = [
     "selection",
     "standalone",
     "streams",
+    "vision",
     "windows",
 ]

@@ -55,7 +55,12 @@ def prefetch_constants(site: Site, parameter: str, elements: int, wanted: bool) 
 @lowers(ops.rope_angles)
 def rope_angles(site: Site) -> None:
     shift = site.op.attributes.get("shift", 0)
-    site.launch("rope_angles", [site["out"][0]], warps=1, half=site["frequencies"][0], shift=shift)
+    site.launch("rope_angles", [site["out"][0]], wave_counts(site), warps=1, half=site["frequencies"][0], shift=shift)
+
+
+def wave_counts(site: Site) -> Constants:
+    """For `places.j2`."""
+    return {**site.integers("line_waves", "column_waves")} if "places" in site.buffers else {}
 
 
 @lowers(ops.rope_store)

@@ -137,6 +137,7 @@ def linear(site: Site) -> None:
         out_columns=site["out"][1],
         first_column=site.op.attributes.get("first_column", 0),
         eps=site.op.attributes.get("eps"),
+        gelu=site.op.attributes.get("gelu"),
         groups=groups,
         square_rows=square_rows,
         square_group=product.SQUARE_GROUP,

@@ -3,6 +3,7 @@
 from recipec.codegen import tiles
 from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.lower import attention
+from recipec.codegen.lower.attention import wave_counts
 from recipec.codegen.lower.rings import ring_constants
 from recipec.codegen.site import Site, blocks, lowers
 from recipec.ops import selection as ops
@@ -25,7 +26,10 @@ _PROMPT_CHOICE = (1024, 4)
 @lowers(ops.compress_keys)
 def compress_keys(site: Site) -> None:
     heads, rotary = site["queries"][1] // site["keys"][1], site["angles"][1]
-    _launch_by_row(site, ["frequencies", "q_norm", "k_norm"], {"heads": heads, "rotary": rotary})
+    placing = ["places", "request"] if "places" in site.buffers else []
+    _launch_by_row(
+        site, ["frequencies", "q_norm", "k_norm", *placing], {"heads": heads, "rotary": rotary} | wave_counts(site)
+    )
 
 
 @lowers(ops.pool_keys)
@@ -33,7 +37,7 @@ def pool_keys(site: Site) -> None:
     _launch_by_row(site, ["k_norm", "k_bias", "places"], {"first_key": site.op.attributes["first_key"]})
 
 
-def _launch_by_row(site: Site, weights: list[str], constants: Constants) -> None:
+def _launch_by_row(site: Site, early: list[str], constants: Constants) -> None:
     """For a kernel that is written with `groups.j2`, and named after its op."""
     per_page, size = site["keys"]
     batch, width = site.integers("batch", "width").values()
@@ -42,7 +46,7 @@ def _launch_by_row(site: Site, weights: list[str], constants: Constants) -> None
         [width, batch],
         constants,
         ring_constants(site),
-        early=["lanes", "page_table", *weights],
+        early=["lanes", "page_table", *early],
         scalars=site.integers("layer", "first_lane"),
         size=size,
         group=PAGE_TOKENS // per_page,

@@ -6,6 +6,7 @@ from recipec import ops
 from recipec.compiler.blocks.base import Blocks
 from recipec.compiler.blocks.rings import lane_groups
 from recipec.compiler.blocks.selection import Selection
+from recipec.compiler.blocks.vision import Placing
 from recipec.compiler.models.shapes import AttentionShape, LatentShape
 from recipec.ops.registry import OpFunction
 from recipec.schema import records
@@ -15,11 +16,17 @@ from recipec.schema.errors import CheckpointError
 Options = dict[str, Buffer | float | None]
 
 
-def rope_angles(net: Blocks, frequencies: str, shift: int = 0) -> Buffer:
+def rope_angles(net: Blocks, frequencies: str, shift: int = 0, places: Placing | None = None) -> Buffer:
     table, rows = net.weight(frequencies), net.rows
     out = net.scratch("angles", 2 * table.shape[0], "float32")
     net.graph.emit(
-        ops.attention.rope_angles, frequencies=table, rows=rows.table, count=rows.count, out=out, shift=shift or None
+        ops.attention.rope_angles,
+        frequencies=table,
+        rows=rows.table,
+        count=rows.count,
+        out=out,
+        shift=shift or None,
+        **places or {},
     )
     return out
 

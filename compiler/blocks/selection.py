@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from recipec import ops
 from recipec.compiler.blocks.base import Blocks
 from recipec.compiler.blocks.rings import lane_groups, ring
+from recipec.compiler.blocks.vision import Placing
 from recipec.compiler.models.shapes import SelectorShape
 from recipec.schema import records
 from recipec.schema.buffers import ITEM_BYTES, PAGE_TOKENS, Buffer
@@ -39,14 +40,21 @@ class Selector:
     """Made once for a forward pass, and called for each of its `layers` sparse layers in order."""
 
     def __init__(
-        self, net: Blocks, shape: SelectorShape, layers: int, frequencies: str, eps: float, shift: int = 0
+        self,
+        net: Blocks,
+        shape: SelectorShape,
+        layers: int,
+        frequencies: str,
+        eps: float,
+        shift: int = 0,
+        places: Placing | None = None,
     ) -> None:
         self._frequencies = net.weight(frequencies)
         if PAGE_TOKENS % shape.group:
             raise CheckpointError(f"the selector's groups have {shape.group} tokens, which must divide {PAGE_TOKENS}")
         if (rotary := 2 * self._frequencies.shape[0]) > shape.head_size:
             raise CheckpointError(f"the selector's heads have {shape.head_size} dimensions, but RoPE turns {rotary}")
-        self._shape, self._eps, self._shift = shape, eps, shift
+        self._shape, self._eps, self._shift, self._places = shape, eps, shift, places or {}
         self._raw_keys = ring(net.graph, f"{net.scope}.raw_keys", layers, shape.group - 1, shape.head_size)
         self._called = 0
 
@@ -69,6 +77,7 @@ class Selector:
                 layer=raw_keys.index,
                 eps=self._eps,
                 shift=self._shift,
+                **self._places,
                 **operands,
                 **where,
             )

@@ -15,6 +15,7 @@ from recipec.compiler.models.shapes import (
     Reach,
     SelectorShape,
     StreamShape,
+    TowerShape,
     WindowShape,
 )
 from recipec.compiler.weight_table import share
@@ -72,6 +73,7 @@ class DecoderConfig:
     ngram_table: NgramTable | None = None
     engram: EngramShape | None = None
     dspark: OwnDspark | None = None  # set if those layers are compiled
+    tower: TowerShape | None = None  # set if the vision tower is compiled
     mtp: Layer | None = None  # set if the MTP layer is compiled
     mtp_blanks_first_token: bool = False  # its first pair has zeros for an embedding
     full_checkpoints: bool = False  # a round keeps each row's recurrent matrices, not records to replay

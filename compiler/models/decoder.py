@@ -1,16 +1,15 @@
 """The decoder with one residual stream: Llama, Mistral, Qwen2, Qwen3, Qwen3-MoE, Qwen3-Next and Qwen3.5."""
 
 from recipec.compiler.blocks import Blocks
-from recipec.compiler.blocks.ranks import embed
 from recipec.compiler.blocks.streams import join
 from recipec.compiler.models.config import DecoderConfig, Layer
-from recipec.compiler.models.layers import TokenMixers, feed_forward, logits
+from recipec.compiler.models.layers import TokenMixers, embed_inputs, feed_forward, logits
 from recipec.schema.buffers import Buffer
 
 
 def body(net: Blocks, config: DecoderConfig) -> Buffer:
     mixers = TokenMixers(net, config, config.layers)
-    x = embed(net, "embedding")
+    x = embed_inputs(net, config)
     for index, layer in enumerate(config.layers):
         own = net.within(f"layers.{index}")
         x = run_layer(own, config, layer, mixers, own.tap("input", x))
@@ -27,7 +26,7 @@ def feedback(net: Blocks, config: DecoderConfig, x: Buffer) -> Buffer:
 
 def mtp_body(net: Blocks, config: DecoderConfig, layer: Layer, mixers: TokenMixers, fed: Buffer) -> Buffer:
     mtp, eps = net.within("mtp"), config.norm_eps
-    token = mtp.rms_norm(embed(net, "embedding"), "token_norm", eps)
+    token = mtp.rms_norm(embed_inputs(net, config), "token_norm", eps)
     pair = join(mtp, token, mtp.rms_norm(fed, "feedback_norm", eps), blank=1 if config.mtp_blanks_first_token else None)
     return feedback(mtp, config, run_layer(mtp.within("layer"), config, layer, mixers, mtp.linear(pair, "feedback")))
 

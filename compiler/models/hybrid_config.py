@@ -21,6 +21,7 @@ from recipec.compiler.models.published import (
 )
 from recipec.compiler.models.rope import read_frequencies
 from recipec.compiler.models.shapes import DeltaShape, NgramShape, StreamShape
+from recipec.compiler.models.vision_config import read_tower
 from recipec.compiler.spec import ModelSpec
 from recipec.schema.errors import CheckpointError
 
@@ -121,6 +122,7 @@ def read_config(spec: ModelSpec, model_type: str) -> DecoderConfig:
         experts=experts.shape(origin),
         delta=_delta(published, origin),
         mtp=Layer(experts=experts.in_layer(0)) if spec.mtp else None,
+        tower=read_tower(spec, published.hidden_size, published.vocab_size) if spec.vision else None,
         full_checkpoints=spec.full_checkpoints,
         prefix="model." if model_type.endswith(("_text", "_next")) else "model.language_model.",
         norms_plus_one=True,

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.attention import attention, latent_attention, rope_angles, store_latents
 from recipec.compiler.blocks.experts import mixture
-from recipec.compiler.blocks.ranks import gathered_logits, summed, summed_linear
+from recipec.compiler.blocks.ranks import embed, gathered_logits, summed, summed_linear
 from recipec.compiler.blocks.recurrence import DeltaLayers
 from recipec.compiler.blocks.selection import PoolingSelector, Selection, Selector
+from recipec.compiler.blocks.vision import placing, show_images
 from recipec.compiler.models.config import DecoderConfig, Layer
 from recipec.compiler.models.shapes import AttentionShape, LatentShape
 from recipec.schema.buffers import Buffer
@@ -32,14 +33,17 @@ class TokenMixers:
         self._selector: Selector | None = None
         self._pooling: PoolingSelector | None = None
         recurrent, eps = sum(layer.delta for layer in layers), config.norm_eps
+        places = placing(net.graph, config.tower)
         if config.rope_frequencies:
-            self._angles = rope_angles(net, "rope_frequencies", shift)
+            self._angles = rope_angles(net, "rope_frequencies", shift, places)
         if config.delta and recurrent:
             self._delta = DeltaLayers(net, config.delta, recurrent, eps, config.full_checkpoints)
         if config.selector and not reused and isinstance(config.attention, LatentShape):
             self._pooling = PoolingSelector(net, config.selector, len(layers) - recurrent, shift)
         elif config.selector and not reused:
-            self._selector = Selector(net, config.selector, len(layers) - recurrent, "rope_frequencies", eps, shift)
+            self._selector = Selector(
+                net, config.selector, len(layers) - recurrent, "rope_frequencies", eps, shift, places
+            )
 
     def __call__(self, net: Blocks, layer: Layer, x: Buffer) -> Buffer:
         if layer.delta:
@@ -62,6 +66,11 @@ class TokenMixers:
             self.selection = self._pooling(net, projected, queries)
         assert self.selection
         return latent_attention(net, queries, shape, self.selection)
+
+
+def embed_inputs(net: Blocks, config: DecoderConfig) -> Buffer:
+    x = embed(net, "embedding")
+    return show_images(net, x) if config.tower else x
 
 
 def feed_forward(net: Blocks, config: DecoderConfig, layer: Layer, x: Buffer) -> Buffer:

@@ -2,17 +2,16 @@
 
 from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.ngrams import add_ngrams
-from recipec.compiler.blocks.ranks import embed
 from recipec.compiler.blocks.streams import Mixed, feed_back, inject, mix, spread
 from recipec.compiler.models.config import DecoderConfig, Layer
-from recipec.compiler.models.layers import TokenMixers, feed_forward, logits
+from recipec.compiler.models.layers import TokenMixers, embed_inputs, feed_forward, logits
 from recipec.compiler.models.shapes import StreamShape
 from recipec.schema.buffers import Buffer
 
 
 def body(net: Blocks, config: DecoderConfig) -> Buffer:
     mixers = TokenMixers(net, config, config.layers)
-    residual = spread(net, embed(net, "embedding"), _streams(config))
+    residual = spread(net, embed_inputs(net, config), _streams(config))
     for index, layer in enumerate(config.layers):
         residual = _layer(net.within(f"layers.{index}"), config, layer, mixers, residual)
     return residual
@@ -28,7 +27,7 @@ def feedback(net: Blocks, config: DecoderConfig, residual: Buffer) -> Buffer:
 
 def mtp_body(net: Blocks, config: DecoderConfig, layer: Layer, mixers: TokenMixers, fed: Buffer) -> Buffer:
     mtp, eps = net.within("mtp"), config.norm_eps
-    token = mtp.linear(mtp.rms_norm(embed(net, "embedding"), "token_norm", eps), "token")
+    token = mtp.linear(mtp.rms_norm(embed_inputs(net, config), "token_norm", eps), "token")
     normed = mtp.rms_norm(fed, "feedback_norm", eps)  # one mean over all streams
     residual = feed_back(mtp, normed, token, _streams(config), "feedback")
     return _layer(mtp.within("layer"), config, layer, mixers, residual)

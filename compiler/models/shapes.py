@@ -1,7 +1,11 @@
 """The geometry of each kind of layer, which a config gives to both the weight table and the blocks."""
 
+import math
 from dataclasses import dataclass
 from typing import Literal
+
+from recipec.schema.manifest import ImageFormat
+from recipec.schema.records import CHANNELS
 
 MarkovKind = Literal["vanilla", "gated", "rnn"]
 Confidence = Literal["alone", "with_markov"]  # whether it also reads the Markov embedding of the token before
@@ -175,3 +179,29 @@ class BlockShape:
     @property
     def drafts(self) -> int:
         return self.size - self.first_row
+
+
+@dataclass(frozen=True)
+class TowerShape:
+    layers: int
+    hidden: int
+    intermediate: int
+    gelu: str  # its form in a layer
+    patch: int  # pixels to a side
+    frames: int  # of video in a patch
+    merge: int  # patches to a token's side
+    places: int  # learned embeddings, in a square
+    frequencies: tuple[float, ...]  # a quarter of a head's size
+    levels: tuple[float, ...]  # each channel's gain, then each one's offset
+    # Of the text model's RoPE frequencies, those that go by a token's line and by its column.
+    line_waves: int
+    column_waves: int
+    images: ImageFormat
+
+    @property
+    def patch_shape(self) -> tuple[int, ...]:
+        return CHANNELS, self.frames, self.patch, self.patch
+
+    @property
+    def patch_values(self) -> int:
+        return math.prod(self.patch_shape)

@@ -7,12 +7,13 @@ from recipec.compiler.models.deepseek_tables import deepseek_tensors, deepseek_w
 from recipec.compiler.models.glm_tables import GlmTables
 from recipec.compiler.models.qwen_tables import QwenTables
 from recipec.compiler.models.tables import Tables, stacked, within
+from recipec.compiler.models.vision_tables import PREFIX, tower_weights
 from recipec.compiler.weight_table import Part, Split, WeightTable
 from recipec.schema.shards import StoredTensor
 
 _HEAD = "lm_head."
 _ROTARY_BUFFERS = ("rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached")
-_VISION_PREFIXES = ("model.visual.", "visual.")
+_VISION_PREFIXES = (PREFIX, "visual.")
 _TEXT_PREFIXES = ("model.language_model.", "model.")
 
 
@@ -35,6 +36,8 @@ def decoder_weights(config: DecoderConfig) -> WeightTable:
         table["head"] = stacked(Part(f"{_HEAD}weight", table_shape, by_rows=tokens), packing="as_stored")
     if config.mtp:
         table |= within("mtp", tables(config, "as_stored").mtp(config.mtp))
+    if config.tower:
+        table |= within("vision", tower_weights(config.tower, config.hidden))
     return table
 
 
@@ -42,7 +45,8 @@ def decoder_tensors(config: DecoderConfig, stored: dict[str, StoredTensor]) -> d
     """A checkpoint's tensors without the parts that are not compiled, and those that only repeat something else."""
     if config.windowed:
         return deepseek_tensors(config, stored)
-    unused = _VISION_PREFIXES + (() if config.mtp else (config.mtp_prefix,)) if config.recurrent else ()
+    parts = {PREFIX: config.tower, config.mtp_prefix: config.mtp} if config.recurrent else {}
+    unused = tuple(prefix for prefix, compiled in parts.items() if not compiled)
     tensors = {
         _respelt(name, config): tensor
         for name, tensor in stored.items()
@@ -58,6 +62,7 @@ def decoder_tensors(config: DecoderConfig, stored: dict[str, StoredTensor]) -> d
 
 def _respelt(name: str, config: DecoderConfig) -> str:
     """A text model that was saved by itself may keep the names that it had beside a vision tower."""
-    found = next((prefix for prefix in _TEXT_PREFIXES if name.startswith(prefix)), None)
-    is_text = found and config.recurrent and not name.startswith(_VISION_PREFIXES)
-    return config.prefix + name.removeprefix(found or "") if is_text else name
+    for prefixes, own in ((_VISION_PREFIXES, PREFIX), (_TEXT_PREFIXES, config.prefix)) if config.recurrent else ():
+        if found := next((prefix for prefix in prefixes if name.startswith(prefix)), None):
+            return own + name.removeprefix(found)
+    return name

@@ -1,4 +1,5 @@
 import socket
+import threading
 
 import pytest
 
@@ -31,3 +32,21 @@ def test_last_words_arrive_before_the_end():
     with pytest.raises(EOFError):
         stayer.receive()
     stayer.close()
+
+
+def test_a_reader_can_stay_for_the_rest_of_a_long_message():
+    sender, reader = map(Channel, socket.socketpair())
+    assert reader.receive_within(600) == []
+    sender.send(message := bytes(3 << 20))
+    assert reader.receive_within(0.001) == []
+
+    def send_the_rest():
+        while sender.backed_up:
+            sender.wait()
+            sender.flush()
+
+    (thread := threading.Thread(target=send_the_rest)).start()
+    assert reader.receive_within(600) == [message]
+    thread.join()
+    sender.close()
+    reader.close()
