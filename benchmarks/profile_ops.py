@@ -26,8 +26,6 @@ def report(path: Path, drafts: int, prompt_tokens: int, prefill: bool) -> None:
         entry = Entry("prefill", 1, prompt_tokens, speculation=bool(drafts))
     else:
         entry = Entry("speculative" if drafts else "decode", 1, drafts + 1, speculation=bool(drafts))
-    program = bundle.program(entry)
-    launches = program.launches[local_target()]
     copying = drafts and bundle.manifest.serving.drafter == "copy"
     request = (random_prompt(prompt_tokens, 10, 12), COPYING) if copying else (random_prompt(prompt_tokens), POLICY)
     with open_engine(path, draft_tokens=drafts, adaptive=False, gpu_memory=0.9) as engine:
@@ -35,7 +33,12 @@ def report(path: Path, drafts: int, prompt_tokens: int, prefill: bool) -> None:
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:
             for _ in range(2 if prefill else 1):
                 run(engine, *request, tokens=1 if prefill else 16)
+    print_costs(bundle, entry, profiler)
 
+
+def print_costs(bundle: Bundle, entry: Entry, profiler: profile) -> None:
+    program = bundle.program(entry)
+    launches = program.launches[local_target()]
     kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
     kernels.sort(key=lambda event: event.time_range.start)  # the ends of short launches can be recorded out of order
     symbols = [bundle.manifest.cuda[local_target()].kernels[launch.kernel].symbol for launch in launches]
@@ -44,7 +47,7 @@ def report(path: Path, drafts: int, prompt_tokens: int, prefill: bool) -> None:
     costs: dict[str, list[float]] = defaultdict(list)
     for offset, launch in enumerate(launches):
         weight = program.ops[launch.op].reads.get("weight", "")
-        label = f"{symbols[offset]} {re.sub(r'^target[.](layers[.][0-9]+[.])?', '', weight)}"
+        label = f"{symbols[offset]} {re.sub(r'^target[.](vision[.])?(layers[.][0-9]+[.])?', '', weight)}"
         edges = [(kernels[start + offset].time_range, kernels[start + offset - 1].time_range) for start in starts]
         costs[label].append(statistics.median(own.end - (before.end if offset else own.start) for own, before in edges))
     print(f"{bundle.manifest.name} {entry.name}: {sum(map(sum, costs.values())):.0f} us in {len(launches)} launches")
