@@ -23,6 +23,7 @@ from recipec.runtime.steered_engine import SteeredEngine
 from recipec.schema.errors import RecipecError, RequestError
 from recipec.server.answer import Answer, Chunk
 from recipec.server.grammars import Grammar
+from recipec.server.images import Attached
 from recipec.server.messages import Message
 from recipec.server.notices import warn_of_lowered_context
 from recipec.server.structure import structure_of
@@ -150,17 +151,19 @@ class Engine:
         stop: str | Sequence[str] | None = None,
         structured_outputs: Mapping[str, Any] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        images: Sequence[_Path | bytes] = (),
         **sampling: Any,
     ) -> Generator[Chunk, None, None]:
         """Continues a text or token ids, or answers chat messages. Closing or dropping the stream cancels it.
 
-        `sampling` takes the names of the HTTP API, such as max_tokens, temperature and seed.
+        `sampling` takes the names of the HTTP API, such as max_tokens, temperature and seed. `images` are files, or
+        their contents: they go at the head of a chat's last user turn, or at the image tokens of any other prompt.
         """
         self._open_runtime()
         _check_settings(
             stop=stop, structured_outputs=structured_outputs, chat_template_kwargs=chat_template_kwargs, **sampling
         )
-        prepared = self._prepared(prompt, chat_template_kwargs or {})
+        prepared = self._prepared(prompt, chat_template_kwargs or {}, _attachments(images))
         structure = structure_of(prepared.reasoning, structured_outputs=structured_outputs)
         [answer] = self._text.answers(prepared, sampling, self._started, structure, stop)
         grammar = self._text.grammars(structure.param).compile(structure) if structure.needs_grammar else None
@@ -176,7 +179,9 @@ class Engine:
             drawn = [operator.index(token) for token in drafts]
         except TypeError:
             raise RequestError("drafts must be token ids", "drafts") from None
-        return engine.draft_logits(self._prepared(prompt, {}).tokens, drawn)
+        if (prepared := self._prepared(prompt, {})).pictures:
+            raise RequestError("draft logits take no images", "prompt")
+        return engine.draft_logits(prepared.tokens, drawn)
 
     def close(self) -> None:
         """Frees the device."""
@@ -196,9 +201,9 @@ class Engine:
             raise RecipecError("this engine is closed")
         return self._runtime
 
-    def _prepared(self, prompt: _Prompt, variables: Mapping[str, Any]) -> Prompt:
+    def _prepared(self, prompt: _Prompt, variables: Mapping[str, Any], images: Sequence[Attached] = ()) -> Prompt:
         if isinstance(prompt, str):
-            return self._text.plain_prompt(prompt, context=self.context)
+            return self._text.plain_prompt(prompt, context=self.context, images=images)
         wrong = RequestError("the prompt must be a string, token ids or chat messages", "prompt")
         try:
             iterator = iter(prompt)
@@ -206,11 +211,12 @@ class Engine:
             raise wrong from None
         items: list[Any] = list(iterator)
         if any(isinstance(item, Mapping) for item in items):
-            return self._text.chat_prompt(items, variables, context=self.context)
+            return self._text.chat_prompt(items, variables, context=self.context, images=images)
         try:
-            return Prompt([operator.index(token) for token in items])
+            tokens = [operator.index(token) for token in items]
         except TypeError:
             raise wrong from None
+        return self._text.plain_prompt(tokens, context=self.context, images=images)
 
     def _chunks(self, answer: Answer, grammar: Grammar | None) -> Generator[Chunk, None, None]:
         request = next(self._numbers)
@@ -258,6 +264,15 @@ class Engine:
 
 def _listed(given: Sequence[str]) -> Sequence[str]:
     return [given] if isinstance(given, str) else given
+
+
+def _attachments(images: object) -> list[Attached]:
+    if not isinstance(images, list | tuple) or not all(isinstance(one, str | bytes | os.PathLike) for one in images):
+        raise RequestError("images must be a list of paths, or of the contents of files", "images")
+    return [
+        Attached(image, f"images[{index}]") if isinstance(image, bytes) else Attached(Path(image), os.fspath(image))
+        for index, image in enumerate(images)
+    ]
 
 
 def _holds(value: object, kind: type) -> bool:

@@ -128,6 +128,9 @@ def _run(
     ] = None,
     raw: Annotated[bool, Option("--raw", help="Continue the prompt as it is, with no chat template.")] = False,
     prompt_ids: Annotated[str | None, Option(metavar="1,2,3", help="Token ids, in place of PROMPT.")] = None,
+    images: Annotated[
+        list[Path] | None, Option("--image", metavar="FILE", help="An image for the prompt; may be repeated.")
+    ] = None,
     max_tokens: Annotated[int | None, Option(metavar="N", help="Default: all the room in the context.")] = None,
     temperature: Annotated[float | None, Option(help="0 is greedy. Default: the checkpoint's, else 1.")] = None,
     top_k: Annotated[int | None, Option(help="Sample among this many likeliest tokens; 0 for all.")] = None,
@@ -163,6 +166,7 @@ def _run(
     with Engine(bundle, options, chat_template) as engine:
         stream = engine.stream(
             given,
+            images=images or (),
             max_tokens=max_tokens,
             temperature=temperature,
             top_k=top_k,
@@ -193,6 +197,13 @@ def _serve(
     engine_timeout: Annotated[
         int, Option(min=1, metavar="SECONDS", help="How long a busy engine may stay silent before it counts as failed.")
     ] = 600,
+    allowed_media_domains: Annotated[
+        list[str] | None, Option(metavar="HOST[:PORT]", help="Fetch image URLs from this host; may be repeated.")
+    ] = None,
+    allowed_local_media_path: Annotated[
+        Path | None,
+        Option(metavar="DIR", exists=True, file_okay=False, resolve_path=True, help="Open file URLs in this folder."),
+    ] = None,
     replicas: Annotated[
         int | None, Option(min=1, metavar="N", help="Run this many copies on Ray Serve, behind the one port.")
     ] = None,
@@ -224,7 +235,12 @@ def _serve(
         raise RecipecError("--api-key is empty, or RECIPEC_API_KEY is; give a key, or leave it out")
     if ray_address and not replicas:
         raise RecipecError("--ray-address is only for --replicas; say how many")
-    settings = Settings(served_model_name, chat_template, api_key, max_queue, engine_timeout)
+    hosts = tuple(host for given in allowed_media_domains or () for host in given.replace(",", " ").split())
+    if wrong := [host for host in hosts if "/" in host or "*" in host]:
+        raise RecipecError(f"--allowed-media-domains is {wrong[0]}; give a whole host name, such as cdn.example.com")
+    settings = Settings(
+        served_model_name, chat_template, api_key, max_queue, engine_timeout, hosts, allowed_local_media_path
+    )
     with closing(Port(host, port)) as claimed:
         folder = bundle_for(source, device, overrides or ())
         if replicas:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from recipec.runtime.constraint import Constraint
-from recipec.runtime.messages import Cancel, Emitted, FinishReason, Logprobs, Sampling, Submit
+from recipec.runtime.messages import Cancel, Emitted, FinishReason, Logprobs, Picture, Sampling, Submit
 from recipec.server.stops import StopStrings
 from recipec.server.tokenizer import Detokenizer
 
@@ -35,6 +35,7 @@ class Answer:
         detokenizer: Detokenizer | None,
         stops: StopStrings,
         marks: tuple[int, ...] = (),
+        pictures: tuple[Picture, ...] = (),
     ) -> None:
         self.prompt = tuple(prompt)
         self.sampling = sampling
@@ -42,11 +43,11 @@ class Answer:
         self._characters = 0
         self._detokenizer = detokenizer
         self._stops = stops
-        self._marks = marks
+        self._marks, self._pictures = marks, pictures
 
     def submission(self, request: int, constraint: Callable[[], Constraint] | None) -> Submit:
         sampling = runnable(self.sampling)
-        return Submit(request, self.prompt, sampling, constraint, provisional=self._stops.may_match, marks=self._marks)
+        return Submit(request, self.prompt, sampling, constraint, self._stops.may_match, self._marks, self._pictures)
 
     def cancellation(self, request: int) -> Cancel:
         """To be sent however the request ends: only then does the engine know how much of its output counts."""

@@ -26,12 +26,15 @@ from recipec.server.fields import (
     unsupported,
 )
 from recipec.server.grammars import Grammar
+from recipec.server.images import has_images
 from recipec.server.logprobs import LogprobsWriter, check_logprob_entries
 from recipec.server.replies import ChatReply, CompletionReply, Echo, Reply
 from recipec.server.structure import Structure, structure_of
 from recipec.server.text import Prompt, Text
 from recipec.server.tools import DEFAULT_FORM, tool_use
 from recipec.server.transport import EventStream, read_body, while_connected
+
+_IMAGE_THREADS = 4  # each may hold a few copies of a decoded image
 
 
 @dataclass(frozen=True)
@@ -44,15 +47,19 @@ class _Prepared:
 class Endpoints:
     """Parsing, rendering and tokenizing run in threads, so that a long prompt does not stall other streams."""
 
-    def __init__(self, name: str, root: str, text: Text, started: Started, dispatcher: Dispatcher) -> None:
+    def __init__(
+        self, name: str, root: str, text: Text, started: Started, dispatcher: Dispatcher, body_limit: int
+    ) -> None:
         self._name = name
         self._root = root  # the checkpoint, from which load tools fetch a tokenizer
         self._text = text
         self._started = started
         self._dispatcher = dispatcher
+        self._body_limit = body_limit
         self._created = int(time.time())
         self._grammar_thread = ThreadPoolExecutor(1)  # its own, so that slow grammars hold up only other new grammars
-        self._tokenize_thread = ThreadPoolExecutor(1)  # likewise, since no context bounds the texts of /tokenize
+        self._image_threads = ThreadPoolExecutor(_IMAGE_THREADS)  # and so that chats with images wait only for others
+        self._tokenize_thread = ThreadPoolExecutor(1)  # its own too, since no context bounds the texts of /tokenize
 
     async def completions(self, request: Request) -> Response:
         body = await self._read(CompletionBody, request)
@@ -62,7 +69,9 @@ class Endpoints:
     async def chat(self, request: Request) -> Response:
         body = await self._read(ChatBody, request)
         self._dispatcher.check_room(body.n)
-        return await self._generate(request, body, await asyncio.to_thread(self._prepare_chat, body))
+        threads = self._image_threads if has_images(body.messages) else None
+        work = asyncio.get_running_loop().run_in_executor(threads, self._prepare_chat, body)
+        return await self._generate(request, body, await (while_connected(request, work) if threads else work))
 
     async def tokenize(self, request: Request) -> Response:
         body = await self._read(TokenizeBody, request)
@@ -101,7 +110,7 @@ class Endpoints:
             raise HttpError(404, f"this server has the model {self._name!r}, not {name!r}", "model", "model_not_found")
 
     async def _read(self, kind: type[B], request: Request) -> B:
-        body = await asyncio.to_thread(parse_body, kind, await read_body(request))
+        body = await asyncio.to_thread(parse_body, kind, await read_body(request, self._body_limit))
         self._check_model(body.model)
         return body
 

@@ -64,7 +64,9 @@ def _part_text(part: object, where: str) -> str:
     if not isinstance(part, Mapping) or not isinstance(kind := part.get("type"), str):
         raise RequestError(f"{where} must be an object with a type", where)
     if kind not in ("text", "refusal"):
-        raise RequestError(f"{where} has the type {kind}, and only text is supported", where, "unsupported_value")
+        raise RequestError(
+            f"{where} has the type {kind}, and only text and image_url are supported", where, "unsupported_value"
+        )
     if not isinstance(text := part.get(kind), str):
         raise RequestError(f"{where}.{kind} must be a string", where)
     return text

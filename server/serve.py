@@ -19,11 +19,13 @@ from recipec.schema.errors import DeviceError
 from recipec.server.app import create_app
 from recipec.server.dispatcher import Dispatcher
 from recipec.server.endpoints import Endpoints
+from recipec.server.media import Media
 from recipec.server.metrics import Metrics
 from recipec.server.notices import describe_engine, warn_of_lowered_context
 from recipec.server.port import Port
 from recipec.server.settings import Settings
 from recipec.server.text import Text
+from recipec.server.transport import body_limit
 
 DRAIN_SECONDS = 25  # within the 30 that Kubernetes allows by default
 _FAREWELL_SECONDS = 2  # for clients to read the errors that end a drain
@@ -57,7 +59,7 @@ def open_service(folder: Path, process: EngineProcess, settings: Settings) -> Se
     """All that needs no engine comes first, while `process` is still loading."""
     bundle = Bundle.open(folder)
     refuse_unsound(bundle)
-    text = Text(bundle, settings.chat_template)
+    text = Text(bundle, settings.chat_template, Media(settings.media_hosts, settings.media_folder))
     name = settings.served_model_name or bundle.manifest.name
     checkpoint = bundle.manifest.checkpoints.get("target")
     metrics = Metrics(name)
@@ -66,7 +68,9 @@ def open_service(folder: Path, process: EngineProcess, settings: Settings) -> Se
     metrics.record_status(status)
     warn_of_lowered_context(bundle.manifest, started)
     dispatcher = Dispatcher(process, metrics, started.concurrency + settings.max_queue, settings.engine_timeout)
-    endpoints = Endpoints(name, checkpoint.source if checkpoint else name, text, started, dispatcher)
+    endpoints = Endpoints(
+        name, checkpoint.source if checkpoint else name, text, started, dispatcher, body_limit(bundle.manifest)
+    )
     app = create_app(endpoints, metrics, settings.api_key)
     return Service(name, describe_engine(started), bundle.manifest.ranks, app, dispatcher, metrics, text)
 

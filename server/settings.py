@@ -11,3 +11,5 @@ class Settings:
     api_key: str | None
     max_queue: int  # answers beyond the engine's concurrency
     engine_timeout: float  # seconds
+    media_hosts: tuple[str, ...] = ()  # from which images may be fetched
+    media_folder: Path | None = None  # from which they may be read

@@ -9,12 +9,14 @@ from typing import Any
 
 from recipec.runtime.admission import check_constrained, check_request
 from recipec.runtime.bundle import Bundle
-from recipec.runtime.messages import Sampling, Started
+from recipec.runtime.messages import Picture, Sampling, Started
 from recipec.schema.errors import RecipecError, RequestError
 from recipec.schema.manifest import CHAT_TEMPLATE_FILE, SPECIAL_TOKENS_FILE, TOKENIZER_FILE
 from recipec.server.answer import Answer, runnable
 from recipec.server.grammars import Grammars, Vocabulary
+from recipec.server.images import Attached, Images
 from recipec.server.marks import marks_in
+from recipec.server.media import Media
 from recipec.server.messages import Message
 from recipec.server.reasoning import Reasoning, reasoning_after
 from recipec.server.stops import StopStrings
@@ -30,10 +32,11 @@ class Prompt:
     is_chat: bool = False  # its answer is a new text, where any other prompt's continues it
     reasoning: Reasoning | None = None
     marks: tuple[int, ...] = ()  # as in Submit
+    pictures: tuple[Picture, ...] = ()
 
 
 class Text:
-    def __init__(self, bundle: Bundle, chat_template: Path | None = None) -> None:
+    def __init__(self, bundle: Bundle, chat_template: Path | None = None, media: Media | None = None) -> None:
         def read(name: str) -> bytes | None:
             return bundle.read(name) if name in bundle.manifest.files else None
 
@@ -43,6 +46,9 @@ class Text:
         self._template_source = (read(CHAT_TEMPLATE_FILE) or b"").decode()
         self._sampling_defaults: Mapping[str, Any] = bundle.manifest.serving.sampling_defaults
         self._needs_marks = bundle.manifest.serving.recurrent
+        self._images = Images(
+            bundle.manifest, media or Media(), lambda tokens: self.tokenizer("messages").entries(tokens)
+        )
         self._grammars = _grammars_for(bundle) if definition else None
         if chat_template is not None:
             try:
@@ -86,13 +92,16 @@ class Text:
         return ChatTemplate(self._template_source, self._special_tokens)
 
     def plain_prompt(
-        self, prompt: str | Sequence[int], add_special_tokens: bool = True, *, context: int | None = None
+        self,
+        prompt: str | Sequence[int],
+        add_special_tokens: bool = True,
+        *,
+        context: int | None = None,
+        images: Sequence[Attached] = (),
     ) -> Prompt:
         if isinstance(prompt, str):
-            return Prompt(
-                self.tokenizer("prompt").encode(prompt, add_special_tokens=add_special_tokens, context=context)
-            )
-        return Prompt(prompt)
+            prompt = self.tokenizer("prompt").encode(prompt, add_special_tokens=add_special_tokens, context=context)
+        return self._with_images(Prompt(prompt), images, context)
 
     def chat_prompt(
         self,
@@ -102,8 +111,10 @@ class Text:
         tools: Sequence[Mapping[str, Any]] = (),
         *,
         context: int | None = None,
+        images: Sequence[Attached] = (),
     ) -> Prompt:
         """A template writes its own BOS, so by default the tokenizer adds none."""
+        messages, images = self._images.detach(messages, images)
         tokenizer = self.tokenizer("messages")
         rendered = self._template.render(messages, variables, tools)
         marks = marks_in(rendered, self._template, messages, variables, tools) if self._needs_marks else []
@@ -114,7 +125,13 @@ class Text:
         else:
             tokens = tokenizer.encode(rendered, add_special_tokens=add_special_tokens, context=context)
         reasoning = reasoning_after(rendered, self._template.source)
-        return Prompt(tokens, is_chat=True, reasoning=reasoning, marks=tuple(marks))
+        return self._with_images(Prompt(tokens, is_chat=True, reasoning=reasoning, marks=tuple(marks)), images, context)
+
+    def _with_images(self, prompt: Prompt, images: Sequence[Attached], context: int | None) -> Prompt:
+        if not images:
+            return prompt
+        fitted = self._images.fit(prompt.tokens, prompt.marks, images, context)
+        return replace(prompt, tokens=fitted.tokens, marks=fitted.marks, pictures=fitted.pictures)
 
     def answers(
         self,
@@ -144,6 +161,7 @@ class Text:
                 Detokenizer(tokenizer, continues, skip_special_tokens, structure.markers) if tokenizer else None,
                 StopStrings(stop or ()),
                 prompt.marks,
+                prompt.pictures,
             )
             for choice in range(n)
         ]

@@ -12,9 +12,11 @@ from starlette.responses import StreamingResponse
 from starlette.types import Message, Receive, Scope, Send
 
 from recipec.schema.errors import RequestError
+from recipec.schema.manifest import Manifest
 from recipec.server.errors import HttpError, error_body
 
 MAX_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES_WITH_IMAGES = 64 << 20
 MAX_STALL_SECONDS = 60  # for which a stream waits for a client that has stopped reading
 
 _DONE = b"data: [DONE]\n\n"
@@ -28,14 +30,18 @@ def check_key(request: Request, api_key: str) -> None:
         raise HttpError(401, "send this server's API key as `Authorization: Bearer KEY`", code="invalid_api_key")
 
 
-async def read_body(request: Request) -> bytes:
-    too_large = HttpError(413, f"the body is larger than the limit of {MAX_BODY_BYTES} bytes", code="body_too_large")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
+def body_limit(manifest: Manifest) -> int:
+    return MAX_BODY_BYTES_WITH_IMAGES if manifest.serving.images else MAX_BODY_BYTES
+
+
+async def read_body(request: Request, limit: int) -> bytes:
+    too_large = HttpError(413, f"the body is larger than the limit of {limit} bytes", code="body_too_large")
+    if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
     async for piece in request.stream():
         body += piece
-        if len(body) > MAX_BODY_BYTES:
+        if len(body) > limit:
             raise too_large
     return bytes(body)
 

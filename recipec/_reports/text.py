@@ -58,6 +58,8 @@ def catalog_rows(catalog: Iterable[Entry]) -> list[tuple[str, str]]:
             shapes["decode: batch"][str(entry.batch)] = None
         elif entry.kind in ("prefill", "scored_prefill", "mixed"):
             shapes[f"{entry.kind}: rows"][str(entry.width)] = None
+        elif entry.kind == "vision":
+            shapes["vision: tokens"][str(entry.width)] = None
         else:
             shapes["bookkeeping:"][entry.kind] = None
     return [

@@ -23,6 +23,7 @@ from recipec.server.replicas.front import create_front
 from recipec.server.replicas.replica import Replica
 from recipec.server.serve import DRAIN_SECONDS, http_config
 from recipec.server.settings import Settings
+from recipec.server.transport import body_limit
 
 # Past this many times its concurrency, a replica's conversations spill to the next, and lose their cached prefix.
 _OVERCOMMIT = 2
@@ -57,7 +58,7 @@ def serve_replicas(folder: Path, options: Options, port: Port, settings: Setting
             handle = serve.run(bound, name=application, route_prefix=None)
         except RuntimeError as error:
             raise DeviceError(f"the replicas failed to start: {_cause(application) or error}") from None
-        front = create_front(handle, lambda: _running(application), settings.api_key)
+        front = create_front(handle, lambda: _running(application), settings.api_key, body_limit(manifest))
         config = http_config(front, port, settings)
         config.timeout_graceful_shutdown = DRAIN_SECONDS
         name, listening = settings.served_model_name or manifest.name, port.listen()

@@ -25,7 +25,7 @@ _RELAYED = ("type", "asgi", "http_version", "method", "scheme", "path", "raw_pat
 _LOST = (RayError, RayServeException)
 
 
-def create_front(handle: Any, running: Callable[[], int], api_key: str | None) -> FastAPI:
+def create_front(handle: Any, running: Callable[[], int], api_key: str | None, body_limit: int) -> FastAPI:
     """`handle` is Ray Serve's for the replicas, and `running` counts them."""
 
     async def health() -> Response:
@@ -45,7 +45,7 @@ def create_front(handle: Any, running: Callable[[], int], api_key: str | None) -
     async def relay(request: Request) -> Response:
         if api_key is not None:
             check_key(request, api_key)
-        body = await read_body(request)
+        body = await read_body(request, body_limit)
         return await while_connected(request, _answer(handle, request, body))
 
     app = FastAPI(openapi_url=None)
