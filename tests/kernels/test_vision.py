@@ -4,24 +4,27 @@ import pytest
 import torch
 
 from recipec import ops
+from recipec.codegen.build import build_kernels
 from recipec.compiler import fusion
 from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.vision import keep_image, open_image
 from recipec.compiler.models import vision
 from recipec.compiler.models.vision_config import read_tower
 from recipec.compiler.models.vision_tables import tower_weights
+from recipec.compiler.programs import finish
 from recipec.compiler.spec import ModelSpec
 from recipec.runtime.messages import Picture
 from recipec.runtime.pictures import places_of
 from recipec.schema import records
 from recipec.schema.records import Lane, Order, Place, Request, Row
+from recipec.schema.targets import SHARED_KIB
 from tests.kernels.rig import BACKENDS, Case
 
 GPU = pytest.param(("gpu", "bfloat16"), id="gpu-bfloat16", marks=pytest.mark.gpu)
 TINY = {"hidden_size": 72, "num_heads": 1, "intermediate_size": 80, "patch_size": 2, "num_position_embeddings": 9}
 
 
-def check_tower(backend, config, outputs, bucket, height, width):
+def tower_case(backend, config, outputs, bucket, height, width):
     """One layer of it, on an image that wraps the ring of embeddings."""
     given = {"vision_config": config | {"depth": 1, "out_hidden_size": outputs}}
     case, tower = Case(backend), read_tower(ModelSpec("target", given, "", True), outputs, 2**20)
@@ -37,17 +40,17 @@ def check_tower(backend, config, outputs, bucket, height, width):
     patches, tokens = (Blocks(case.graph, rows, "tower") for rows in open_image(case.graph, tower, bucket))
     keep_image(case.graph, tokens.rows, vision.encode(patches, tokens, tower))
     fusion.fuse(case.graph)
-    case.check()
+    return case
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_tiny_tower(backend):
-    check_tower(backend, TINY, outputs=48, bucket=32, height=3, width=6)
+    tower_case(backend, TINY, outputs=48, bucket=32, height=3, width=6).check()
 
 
 @pytest.mark.parametrize("backend", [GPU])
 def test_a_tower_of_real_size(backend):
-    check_tower(backend, {}, outputs=2560, bucket=1024, height=13, width=21)
+    tower_case(backend, {}, outputs=2560, bucket=1024, height=13, width=21).check()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -65,9 +68,7 @@ def test_attention_over_other_heads(backend, size, live):
     case.check()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("shift", [0, 1])
-def test_rows_in_and_around_an_image(backend, shift):
+def rows_case(backend, shift):
     """Slot 1 has an image, and slot 0 the places of an earlier request."""
     case, length, size = Case(backend), 14, 32
     table, lag = places_of([Picture(2, 2, 4, b"")])
@@ -100,4 +101,21 @@ def test_rows_in_and_around_an_image(backend, shift):
         **{"layer": 0, "eps": 1e-6, "first_lane": 0, "batch": 2, "width": length},
         **turning,
     )
-    case.check()
+    return case
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("shift", [0, 1])
+def test_rows_in_and_around_an_image(backend, shift):
+    rows_case(backend, shift).check()
+
+
+def test_the_kernels_compile():
+    """The interpreter lets a name change its type in a branch, and the compiler does not."""
+    sources, backend = {"sm_90": {}}, ("gpu", "bfloat16")
+    for case in (tower_case(backend, TINY, outputs=48, bucket=32, height=1, width=1), rows_case(backend, shift=1)):
+        finish("case", case.graph, sources)
+    own = {name: kernel for name, kernel in sources["sm_90"].items() if kernel.symbol != "linear"}
+    cuda, _ = build_kernels({"sm_90": own}, lambda done, total: None)
+    [attention] = [kernel for kernel in cuda["sm_90"].kernels.values() if kernel.symbol == "attend_patches"]
+    assert 2 * attention.shared_bytes <= SHARED_KIB["sm_90"] * 1024, "two blocks must share a multiprocessor"
