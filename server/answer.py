@@ -39,6 +39,7 @@ class Answer:
     ) -> None:
         self.prompt = tuple(prompt)
         self.sampling = sampling
+        self.pixel_bytes = sum(len(picture.pixels) for picture in pictures)
         self.generated = 0
         self._characters = 0
         self._detokenizer = detokenizer

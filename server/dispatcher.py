@@ -15,6 +15,7 @@ from recipec.server.errors import HttpError, unavailable
 from recipec.server.grammars import Grammar
 from recipec.server.metrics import Metrics
 
+MAX_PIXEL_BYTES = 4 << 30  # of all open answers, for each of which the engine holds a copy of its images
 _WATCH_SECONDS = 1.0
 
 _log = logging.getLogger(__name__)
@@ -23,8 +24,8 @@ _log = logging.getLogger(__name__)
 class Job:
     """The answers to one HTTP request, as (choice, chunk) pairs in their order of arrival."""
 
-    def __init__(self, requests: Sequence[int]) -> None:
-        self.requests = requests
+    def __init__(self, requests: Sequence[int], pixel_bytes: int) -> None:
+        self.requests, self.pixel_bytes = requests, pixel_bytes
         self.inbox: asyncio.Queue[tuple[int, Chunk] | RequestError] = asyncio.Queue()
 
     async def __aiter__(self) -> AsyncIterator[tuple[int, Chunk]]:
@@ -54,6 +55,7 @@ class Dispatcher:
         self._metrics = metrics
         self._capacity = capacity
         self._held = 0  # answers of unreleased jobs, finished or not: this bounds what unread streams can pile up
+        self._pixel_bytes = 0  # of those answers
         self._numbers = itertools.count()
         self._open: dict[int, _Open] = {}
         self._failure: str | None = None
@@ -82,8 +84,10 @@ class Dispatcher:
     def submit(self, answers: Sequence[Answer], grammar: Grammar | None) -> Job:
         """The caller must `release` the job, however it ends."""
         self.check_room(len(answers))
-        job = Job([next(self._numbers) for _ in answers])
+        job = Job([next(self._numbers) for _ in answers], sum(answer.pixel_bytes for answer in answers))
+        self._check_room_for_pixels(job.pixel_bytes)
         self._held += len(answers)
+        self._pixel_bytes += job.pixel_bytes
         now = time.monotonic()
         if not self._open:
             self._silent_since = now
@@ -94,6 +98,7 @@ class Dispatcher:
 
     def release(self, job: Job) -> None:
         self._held -= len(job.requests)
+        self._pixel_bytes -= job.pixel_bytes
         for request in job.requests:
             if request in self._open:
                 self._end(request, "abort")
@@ -104,6 +109,13 @@ class Dispatcher:
         asyncio.get_running_loop().remove_reader(self._process.channel)
         for request in list(self._open):
             self._end(request, "error").job.inbox.put_nowait(unavailable(reason))
+
+    def _check_room_for_pixels(self, size: int) -> None:
+        limit = f"the limit is {MAX_PIXEL_BYTES:,} bytes of resized images"
+        if size > MAX_PIXEL_BYTES:
+            raise RequestError(f"this request's answers need {size:,} bytes, and {limit}", "n")
+        if self._pixel_bytes + size > MAX_PIXEL_BYTES:
+            raise HttpError(429, f"the queue is full: {limit}", code="queue_full")
 
     def _fault(self, reason: str) -> None:
         self.fail(reason)

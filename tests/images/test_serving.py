@@ -3,15 +3,19 @@
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import recipec
+from recipec.runtime.messages import Sampling
 from recipec.runtime.replay import replay
 from recipec.schema.errors import RequestError
-from recipec.server import media
+from recipec.server import dispatcher, media
+from recipec.server.answer import Answer
 from recipec.server.media import Media
+from recipec.server.stops import StopStrings
 from recipec.server.text import Text
 from tests.cli import harness
 from tests.engines import build
@@ -135,6 +139,20 @@ def test_a_fetch_is_limited_in_size_and_time(hosts, monkeypatch):
         with monkeypatch.context() as patch, pytest.raises(RequestError, match=complaint):
             patch.setattr(media, limit, value)
             Media((hosts[0],)).read(f"http://{hosts[0]}/cat", "image")
+
+
+def test_the_pixels_of_open_answers_are_bounded(bundle, monkeypatch):
+    prompt = Text(bundle).chat_prompt(question(CAT), {})
+    answer = Answer(prompt.tokens, Sampling(), None, StopStrings(()), pictures=prompt.pictures)
+    monkeypatch.setattr(dispatcher, "MAX_PIXEL_BYTES", 2 * answer.pixel_bytes)
+    queue = dispatcher.Dispatcher(mock.Mock(**{"channel.backed_up": False}), mock.Mock(), capacity=9, patience=1)
+    with pytest.raises(RequestError, match="this request's answers need"):
+        queue.submit([answer] * 3, None)
+    job = queue.submit([answer] * 2, None)
+    with pytest.raises(RequestError, match="the queue is full"):
+        queue.submit([answer], None)
+    queue.release(job)
+    assert queue.submit([answer] * 2, None).requests
 
 
 def test_run_takes_images(bundle, oracle, folder):
