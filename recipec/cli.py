@@ -15,6 +15,7 @@ from typer import Argument, Option
 from recipec import _bundle_commands as bundles
 from recipec import _flags as flags
 from recipec import _recipe_commands as recipes
+from recipec._bench.command import bench
 from recipec._options import engine_options
 from recipec._sources import REPORT_FLAG, bundle_for, report_to_parent
 from recipec.runtime.devices import wake_driver
@@ -263,3 +264,4 @@ app.command()(recipes.init)
 app.command()(recipes.check)
 app.command()(recipes.schema)
 app.command()(recipes.tune)
+app.command()(bench)

@@ -1,0 +1,124 @@
+"""A whole benchmark, in order. Whatever stops it, the record keeps what it had observed."""
+
+import logging
+import platform
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from recipec._bench import probes
+from recipec._bench.arms import ORDINARY, UPKEEP, Arm, arms_of
+from recipec._bench.engine import BenchEngine
+from recipec._bench.passes import Runner, Thread
+from recipec._bench.record import Record
+from recipec._bench.requests import Preparer
+from recipec._bench.workload import Workload
+from recipec.runtime.admission import check_request
+from recipec.runtime.bundle import Bundle
+from recipec.runtime.catalog import select_catalog
+from recipec.runtime.messages import Options, Sampling
+from recipec.schema.errors import RecipecError
+from recipec.server.notices import warn_of_lowered_context
+from recipec.server.text import Text
+
+_log = logging.getLogger(__name__)
+
+_MEMORY_SHARE = 0.95  # of the card; the graphs of all arms need more than the driver is usually left
+
+
+@dataclass(frozen=True)
+class Plan:
+    workload: Workload
+    options: Options
+    concurrencies: Sequence[int]  # empty: every batch that the bundle has
+    temperature: float | None  # None: the checkpoint's sampling, then 0
+    max_tokens: int | None
+    repeats: int
+    seeded: bool
+    chat_template: Path | None
+
+
+def new_record(bundle: Bundle, plan: Plan) -> Record:
+    """Refuses a plan that the bundle cannot follow."""
+    manifest = bundle.manifest
+    select_catalog(manifest, replace(plan.options, history_drafts=False))
+    if (most := max(plan.concurrencies, default=1)) > manifest.serving.concurrency:
+        raise RecipecError(f"--concurrency is {most}, and {manifest.name} has {manifest.serving.concurrency} at most")
+    arms, notes = arms_of(manifest, plan.options)
+    if any(manifest.recipe.get(role, {}).get("weights") == "random" for role in ("model", "drafter")):
+        notes.append("Weights are random. Costs are real, but acceptance and speed-ups say nothing of a real model.")
+    about = {"name": manifest.name, "fingerprint": manifest.fingerprint, "recipe": manifest.recipe}
+    workload = {"name": plan.workload.name, "sha256": plan.workload.sha256}
+    samplings = _samplings(manifest.serving.sampling_defaults, plan.temperature)
+    return Record(about, workload, samplings, plan.seeded, plan.options.prefix_cache, arms, notes)
+
+
+def measure(bundle: Bundle, plan: Plan, record: Record) -> None:
+    options = replace(plan.options, gpu_memory=plan.options.gpu_memory or _MEMORY_SHARE, history_drafts=False)
+    with closing(Text(bundle, plan.chat_template)) as text:
+        _log.info("start-up")
+        record.start_up = probes.start_up(bundle.folder, options)
+        with closing(BenchEngine(bundle, options)) as engine:
+            warn_of_lowered_context(bundle.manifest, engine.started)
+            software = {"recipec": version("recipec"), "platform": platform.platform()}
+            record.engine = asdict(engine.started) | software | {"memory": engine.memory}
+            settings: dict[str, Any] = next(iter(record.samplings.values()))
+            check_request([0], sampling := Sampling(**settings), engine.started)
+
+            preparer = Preparer(bundle, text, engine.started, plan.chat_template is not None, plan.max_tokens)
+            record.notes += preparer.notes
+            runner = Runner(engine, preparer, record)
+            threads = runner.freeze(plan.workload.conversations)
+            levels = sorted(set(plan.concurrencies)) or list(engine.catalog.rounds)
+            filled = _filled(levels, threads, record)
+
+            _measure_rounds(engine, record, levels, sampling)
+            runner.warm_up(threads)
+            for name in record.samplings:
+                for concurrency in filled:
+                    for repeat in range(plan.repeats):
+                        runner.compare(threads, name, concurrency, repeat)
+            _log.info("prefill")
+            for arm in _baselines(record):
+                record.first_tokens.extend(probes.first_tokens(engine, arm, sampling, plan.options.prefix_cache))
+
+
+def _samplings(defaults: dict[str, int | float], temperature: float | None) -> dict[str, dict[str, int | float]]:
+    if temperature is not None:
+        return {f"temperature {temperature:g}": defaults | {"temperature": temperature}}
+    own = {"checkpoint defaults": {"temperature": 1.0} | defaults}
+    return own if defaults.get("temperature") == 0 else own | _samplings(defaults, 0)
+
+
+def _filled(levels: Sequence[int], threads: Sequence[Thread], record: Record) -> list[int]:
+    """A workload is never repeated to fill lanes: its copies would hit the caches."""
+    usable = sum(any(prepared.prompt for prepared in thread) for thread in threads)
+    if not usable:
+        first = record.requests[0]
+        raise RecipecError(f"no request of the workload can be sent; {first.origin}, {first.id}: {first.error}")
+    if unfilled := [str(level) for level in levels if level > usable]:
+        record.notes.append(f"At concurrency {', '.join(unfilled)} only rounds are timed: too few conversations.")
+    return [level for level in levels if level <= usable]
+
+
+def _measure_rounds(engine: BenchEngine, record: Record, levels: Sequence[int], sampling: Sampling) -> None:
+    """Of each fixed arm; without those, of the widest round that an adaptive arm has."""
+    widest = [replace(arm, adaptive=False) for arm in record.arms if arm.adaptive]
+    drafting = [arm for arm in record.arms if arm.is_fixed] or widest[:1]
+    arms = _baselines(record) + drafting
+    copies = record.bundle["recipe"].get("drafter", {}).get("kind") == "copy"
+    for concurrency in levels:
+        _log.info("rounds, concurrency %d", concurrency)
+        for arm in (arm for arm in arms if engine.has_rounds(arm, concurrency)):
+            if cost := probes.round_cost(engine, arm, concurrency, sampling, copies):
+                record.rounds.append(cost)
+            else:
+                record.notes.append(f"Full rounds of {arm.name} at concurrency {concurrency} did not fit.")
+
+
+def _baselines(record: Record) -> list[Arm]:
+    """Decoding with no drafts, in each mode that the arms use."""
+    return list(dict.fromkeys(UPKEEP if arm.width else ORDINARY for arm in record.arms))
