@@ -6,68 +6,30 @@ All weights are random.
 """
 
 import tempfile
-import time
-from dataclasses import replace
+from contextlib import closing
 from pathlib import Path
 
-from benchmarks.engines import (
-    CONTEXT,
-    COPYING,
-    POLICY,
-    compiled,
-    median_of,
-    open_engine,
-    random_prompt,
-    read_recipe,
-    run,
-)
-from recipec.runtime.devices.cuda import CudaDevice
-from recipec.runtime.devices.driver import checked, cu
-from recipec.runtime.engine import Engine
-from recipec.runtime.messages import Cancel, Submit
+from benchmarks.engines import CONTEXT, POLICY, compiled, median_of, open_engine, random_prompt, read_recipe, run
+from recipec._bench.arms import Arm
+from recipec._bench.engine import BenchEngine
+from recipec._bench.probes import round_cost
+from recipec.runtime.bundle import Bundle
+from recipec.runtime.messages import Options
 
 WIDTH = 4  # the widest that the default capacity gives 32 requests
-ROUNDS = 64
 USELESS_TOKENS = 1000
 CAPACITIES = {"concurrency": 32, "context": 8192}
 
 
-def round_seconds(engine: Engine, concurrency: int, bare: bool) -> float:
-    """Brings seeded requests to the same state for either arm, then times the same rounds of the same graph."""
-    for request in range(concurrency):
-        prompt = random_prompt(CONTEXT, 10, 12, seed=request)
-        engine.send(Submit(request, prompt, replace(COPYING, seed=request, max_tokens=2000)))
-    while not any(event.width == WIDTH and event.request == concurrency - 1 for event in engine.step()):
-        pass
-    device, ((frame, work),) = engine.device, engine._in_flight
-    assert isinstance(device, CudaDevice) and len(work.tasks) == concurrency
-    if bare:
-        assert all(engine._scheduler._reserve(task.job, ROUNDS * WIDTH) for task in work.tasks)
-    device.wait(frame.index)
-    began = time.perf_counter()
-    if bare:
-        for _ in range(ROUNDS):
-            checked(cu.cuGraphLaunch(device._graphs[work.entry.name, frame.index], device._stream))
-    else:
-        for _ in range(ROUNDS):
-            engine.step()
-    checked(cu.cuStreamSynchronize(device._stream))
-    seconds = time.perf_counter() - began
-    for request in range(concurrency):
-        engine.send(Cancel(request))
-    while engine.busy:
-        engine.step()
-    return seconds / ROUNDS
-
-
 def report_host_time(size: str, bundle: Path) -> None:
-    with open_engine(bundle, draft_tokens=WIDTH - 1, adaptive=False) as engine:
+    arm = Arm("fixed", "copies at one width", WIDTH)
+    with closing(BenchEngine(Bundle.open(bundle), Options(gpu_memory=0.4, prefix_cache=False))) as engine:
         for concurrency in (1, 4, 32):
-            runs = [[round_seconds(engine, concurrency, bare) for bare in (False, True)] for _ in range(2)]
-            ours, bare = map(min, zip(*runs, strict=True))
+            cost = round_cost(engine, arm, concurrency, POLICY, copies=True)
+            assert cost
             print(
-                f"{size}, {concurrency} requests, width {WIDTH}: {ours * 1e3:.3f} ms, "
-                f"{ours / bare:.3f} of a bare replay's {bare * 1e3:.3f} ms"
+                f"{size}, {concurrency} requests, width {WIDTH}: {cost.engine * 1e3:.3f} ms, "
+                f"{cost.engine / cost.bare:.3f} of a bare replay's {cost.bare * 1e3:.3f} ms"
             )
 
 
