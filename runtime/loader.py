@@ -8,7 +8,7 @@ from recipec.runtime.bundle import Bundle
 from recipec.runtime.catalog import Catalog
 from recipec.runtime.devices import open_device
 from recipec.runtime.devices.base import Device
-from recipec.runtime.memory import MemoryPlan, plan_memory
+from recipec.runtime.memory import MemoryPlan, graph_bytes, plan_memory
 from recipec.runtime.messages import Options, Started
 from recipec.runtime.ranks.group import OnFailure, RankGroup
 from recipec.schema.errors import BundleError
@@ -39,7 +39,9 @@ def _load_onto(
     device: Device, bundle: Bundle, catalog: Catalog, programs: Iterable[Program], options: Options
 ) -> tuple[Started, MemoryPlan]:
     manifest = bundle.manifest
-    plan = plan_memory(manifest, device.memory_budget(options.gpu_memory), device, options.prefix_cache)
+    graphs = [(program, entry.drafts > 0) for entry, program in zip(catalog.entries, programs, strict=True)]
+    budget = max(0, device.memory_budget(options.gpu_memory) - graph_bytes(graphs, device))
+    plan = plan_memory(manifest, budget, device, options.prefix_cache)
     device.allocate(manifest.arenas, plan.blocks, manifest.buffers)
     began = time.perf_counter()
     device.load_weights(bundle.stored_weights())
@@ -48,8 +50,8 @@ def _load_onto(
         device.launch(fill.name, 0)
         device.wait(0)
     weight_seconds = time.perf_counter() - began
-    for entry, program in zip(catalog.entries, programs, strict=True):
-        device.load(program, in_phases=entry.drafts > 0)
+    for program, in_phases in graphs:
+        device.load(program, in_phases=in_phases)
     started = Started(
         device=device.name,
         context=plan.context,

@@ -1,13 +1,15 @@
 """How many pages and snapshots fit, and so how long a context."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from recipec.schema.buffers import PAGE_TOKENS, Arena, pages_for
 from recipec.schema.errors import DeviceError
 from recipec.schema.manifest import Serving
+from recipec.schema.program import Program
 
+_LAUNCH_BYTES = 5 << 10  # that the driver keeps on the card for a launch in a graph: about 4 KiB on an H200
 _MAX_SNAPSHOTS = 256
 _SNAPSHOT_SHARE = 0.05  # of the budget, at most
 _FEW_SNAPSHOTS = 8  # a recurrent model has no prefix cache without them, so it gets this many if it can
@@ -48,6 +50,16 @@ class MemoryPlan:
     context: int  # tokens
     by_kind: dict[str, int]  # bytes
     shortfall: Shortfall | None = None  # if it does not fit; the rest then describes the least that it needs
+
+
+def graph_bytes(graphs: Iterable[tuple[Program, bool]], device: Holder) -> int:
+    """A program is captured once for each frame, and once more if it also runs in phases."""
+    if device.is_host:
+        return 0
+    return _LAUNCH_BYTES * sum(
+        max(map(len, program.launches.values()), default=0) * (device.depth + in_phases)
+        for program, in_phases in graphs
+    )
 
 
 def plan_memory(bundle: Sized, budget: int, device: Holder, prefix_cache: bool) -> MemoryPlan:

@@ -14,7 +14,7 @@ from recipec.schema.shards import StoredTensor
 
 POISON = 0xFF  # in every byte: NaN in both float types, and -1 as an integer
 
-_HEADROOM = 512 << 20  # bytes left to the driver, for graphs and kernels
+_HEADROOM = 512 << 20  # bytes left to the driver, for kernels and their stacks
 _NCCL_HEADROOM = 1 << 30  # and to NCCL, which connects the ranks after the arenas have been allocated
 
 

@@ -13,7 +13,7 @@ import pytest
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.devices.base import Member
 from recipec.runtime.devices.cpu import CpuDevice
-from recipec.runtime.memory import plan_memory
+from recipec.runtime.memory import graph_bytes, plan_memory
 from recipec.runtime.validate import validate_bundle
 from recipec.schema.buffers import Buffer
 from recipec.schema.errors import DeviceError
@@ -39,6 +39,12 @@ def test_a_recurrent_model_gets_spares_and_the_snapshots_that_fit(gibibytes, sna
     assert (plan.blocks["carried"], plan.context) == (4 + 4 + snapshots, context)
     assert sum(LARGE.arenas[arena] * count for arena, count in plan.blocks.items()) <= (gibibytes + 27) * GIB
     assert plan_memory(LARGE, int(gibibytes * GIB), GPU, prefix_cache=False).blocks["carried"] == 4
+
+
+def test_every_capture_of_a_program_leaves_memory_to_the_driver():
+    graphs = [(SimpleNamespace(launches={"sm_90": [None] * count}), count == 900) for count in (800, 900)]
+    assert graph_bytes(graphs, GPU) == (2 * 800 + 3 * 900) * 5 * 1024
+    assert graph_bytes(graphs, CpuDevice()) == 0
 
 
 def test_snapshots_give_way_to_a_stated_context_and_spares_are_in_the_table():
