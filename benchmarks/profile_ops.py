@@ -8,10 +8,12 @@ Launches overlap, so each is charged the time from the end of the launch before 
 import argparse
 import re
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from torch.autograd.profiler_util import FunctionEvent, Interval
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.engines import CONTEXT, COPYING, POLICY, open_engine, random_prompt, run
@@ -40,19 +42,28 @@ def print_costs(bundle: Bundle, entry: Entry, profiler: profile) -> None:
     program = bundle.program(entry)
     launches = program.launches[local_target()]
     kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    kernels.sort(key=lambda event: event.time_range.start)  # the ends of short launches can be recorded out of order
     symbols = [bundle.manifest.cuda[local_target()].kernels[launch.kernel].symbol for launch in launches]
-    names = [event.name for event in kernels]
-    starts = [index for index in range(len(names)) if names[index : index + len(symbols)] == symbols]
+    replays = list(_replays(sorted(kernels, key=lambda event: event.time_range.start), symbols))
+    assert replays, f"the profile holds no whole replay of {entry.name}"
     costs: dict[str, list[float]] = defaultdict(list)
     for offset, launch in enumerate(launches):
         weight = program.ops[launch.op].reads.get("weight", "")
         label = f"{symbols[offset]} {re.sub(r'^target[.](vision[.])?(layers[.][0-9]+[.])?', '', weight)}"
-        edges = [(kernels[start + offset].time_range, kernels[start + offset - 1].time_range) for start in starts]
-        costs[label].append(statistics.median(own.end - (before.end if offset else own.start) for own, before in edges))
+        spans = (times[offset].end - (times[offset - 1].end if offset else times[0].start) for times in replays)
+        costs[label].append(statistics.median(spans))
     print(f"{bundle.manifest.name} {entry.name}: {sum(map(sum, costs.values())):.0f} us in {len(launches)} launches")
     for label, each in sorted(costs.items(), key=lambda item: -sum(item[1])):
         print(f"  {label:<44}{len(each):>4} x {statistics.mean(each):>7.1f} = {sum(each):>8.1f} us")
+
+
+def _replays(kernels: list[FunctionEvent], symbols: list[str]) -> Iterator[list[Interval]]:
+    """The times of each replay's launches. Short neighbours can be recorded out of order, so they are found by name."""
+    wanted = Counter(symbols)
+    for start, first in enumerate(kernels):
+        window = kernels[start : start + len(symbols)] if first.name == symbols[0] else []
+        if window and window[-1].name == symbols[-1] and Counter(event.name for event in window) == wanted:
+            by_name = {name: iter([event for event in window if event.name == name]) for name in wanted}
+            yield [next(by_name[symbol]).time_range for symbol in symbols]
 
 
 def main() -> None:
