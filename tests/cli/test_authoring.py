@@ -3,7 +3,6 @@
 import json
 import os
 
-import jsonschema
 import pytest
 import yaml
 
@@ -20,6 +19,8 @@ from tests.checkpoints import tiny_checkpoint
 from tests.cli.harness import examples, recipec, report
 from tests.compiler.listings import write_headers
 from tests.conftest import RECIPES
+
+jsonschema = pytest.importorskip("jsonschema")
 
 GIB = 2**30
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 from xml.etree import ElementTree
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 import recipec as api
 from recipec.runtime.bundle import Bundle
@@ -183,7 +182,7 @@ def test_the_page_maps_each_arena_in_a_browser(tmp_path):
     largest = max(scratch.values(), key=lambda buffer: buffer["bytes"])
 
     executable = program("chromium", "chromium-browser", "google-chrome")
-    with sync_playwright() as playwright:
+    with pytest.importorskip("playwright.sync_api").sync_playwright() as playwright:
         page = playwright.chromium.launch(
             executable_path=executable, args=["--host-resolver-rules=MAP * ~NOTFOUND"]
         ).new_page()
