@@ -89,17 +89,30 @@ def tiny_qwen38(folder, **options):
 
 
 def tiny_qwen(folder, family, *, seed=0, tokenizer=False, mtp=True, fused=None, **config):
-    """Saves a BF16 checkpoint as its family is released. `fused` says whether each layer's experts are two tensors."""
-    text, nested = TEXT_CONFIGS[family] | config, _ARCHITECTURES[family].endswith("ConditionalGeneration")
-    published = {"architectures": [_ARCHITECTURES[family]], "model_type": family}
-    published |= {"text_config": text | {"model_type": f"{family}_text"}} if nested else text
-    published["tie_word_embeddings"] = text["tie_word_embeddings"]
+    published = published_config(family, **config)
     target = AutoModelForCausalLM.from_config(text_config(published))
     modules = {"": target} | ({"mtp.": mtp_module(target)} if mtp and family != "qwen3_moe" else {})
     generator = torch.Generator().manual_seed(seed)
+    for module in modules.values():
+        _randomize(module, generator, plus_one=family != "qwen3_moe")
+    save_as_released(folder, published, modules, fused)
+    if tokenizer:
+        write_tokenizer(folder)
+    return folder
+
+
+def published_config(family, **config):
+    text, nested = TEXT_CONFIGS[family] | config, _ARCHITECTURES[family].endswith("ConditionalGeneration")
+    published = {"architectures": [_ARCHITECTURES[family]], "model_type": family}
+    published |= {"text_config": text | {"model_type": f"{family}_text"}} if nested else text
+    return published | {"tie_word_embeddings": text["tie_word_embeddings"]}
+
+
+def save_as_released(folder, published, modules, fused=None):
+    """In BF16. `modules` are by prefix, and `fused` says whether each layer's experts are two tensors."""
+    family, text, nested = published["model_type"], published.get("text_config", published), "text_config" in published
     tensors = {"model.visual.pos_embed.weight": torch.zeros(4, 4, dtype=torch.bfloat16)} if nested else {}
     for prefix, module in modules.items():
-        _randomize(module, generator, plus_one=family != "qwen3_moe")
         for name, tensor in module.state_dict(prefix=prefix).items():
             name = name.replace("model.", "model.language_model.", 1) if nested else name
             tensor = tensor.bfloat16() if tensor.is_floating_point() else tensor
@@ -110,9 +123,6 @@ def tiny_qwen(folder, family, *, seed=0, tokenizer=False, mtp=True, fused=None, 
     folder.mkdir(parents=True)
     save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
     (folder / "config.json").write_text(json.dumps(published))
-    if tokenizer:
-        write_tokenizer(folder)
-    return folder
 
 
 def text_config(published):
@@ -166,7 +176,7 @@ class _PlainMtp(_Mtp):
 
     def forward(self, feedback, embedding):
         pair = torch.cat([self.pre_fc_norm_embedding(embedding), self.pre_fc_norm_hidden(feedback)], -1)
-        return _run(self.body, inputs_embeds=self.fc(pair))
+        return last_and_feedback(self.body, inputs_embeds=self.fc(pair))
 
 
 class _StreamMtp(_Mtp):
@@ -181,14 +191,14 @@ class _StreamMtp(_Mtp):
         streams = self.fc_hidden(self.pre_fc_norm_hidden(feedback).unflatten(-1, (self._streams, -1)))
         joined = (streams + self.fc_embedding(self.pre_fc_norm_embedding(embedding)).unsqueeze(-2)).flatten(-2)
         with self.layers[0].register_forward_pre_hook(lambda _, arguments: (joined, *arguments[1:])):
-            return _run(self.body, inputs_embeds=embedding)
+            return last_and_feedback(self.body, inputs_embeds=embedding)
 
 
 def mtp_module(target):
     return (_StreamMtp if hasattr(target.config, "hc_count") else _PlainMtp)(target)
 
 
-def _run(text_model, **inputs):
+def last_and_feedback(text_model, **inputs):
     """What goes into the head, and what is fed back."""
     mixer, residuals = getattr(text_model, "hyper_connection_mixer", nn.Identity()), []
     with mixer.register_forward_pre_hook(lambda _, arguments: residuals.append(arguments[0])):
@@ -218,7 +228,7 @@ class Oracle:
         The text's rows are fed the target's own states, and each draft's row the MTP layer's.
         """
         ids, embed = torch.tensor([[*text, *drafts]]), self.target.model.embed_tokens
-        feedback = _run(self.target.model, input_ids=ids[:, : len(text) - 1])[1]
+        feedback = last_and_feedback(self.target.model, input_ids=ids[:, : len(text) - 1])[1]
         for end in range(len(text), ids.shape[1] + 1):
             last, fed = self.mtp(feedback, embed(ids[:, 1:end]))
             feedback = torch.cat([feedback, fed[:, -1:]], 1)
