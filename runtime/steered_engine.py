@@ -83,6 +83,8 @@ class SteeredEngine(Engine):
             self.send(Submit(_PROBE, tuple(prompt[:-1]), Sampling(ignore_eos=True)))
             while not self.step():
                 pass
+            while self._planned:  # a recurrent model's snapshot, which must hold the state before the round
+                self.step()
             self._replace_pending_token(prompt[-1])
             dictation.text = (*prompt, *drafts, 0)  # so that no step is left to a copy
             [work] = self._scheduler.plan(idle=True)

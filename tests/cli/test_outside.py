@@ -168,3 +168,16 @@ def test_draft_logits_of_built_in_drafters_are_the_golden_ones(tmp_path, name):
 def test_a_copy_drafter_has_no_logits(ids_bundle):
     with recipec.load(ids_bundle) as engine, pytest.raises(recipec.RequestError, match="kind copy"):
         engine.draft_logits([1, 2, 3])
+
+
+def test_draft_logits_leave_a_recurrent_models_cache_sound(tmp_path):
+    model = {"checkpoint": tiny_qwen38(tmp_path / "model"), "dtype": "float32"}
+    bundle = build(tmp_path, "cpu", model=model, widths=[1, 2], capacities={"concurrency": 1, "prefill": [64]})
+    prompt = [token % 250 + 3 for token in TOKENS]
+    with recipec.load(bundle.folder) as engine:
+        engine.draft_logits(prompt[:65])
+        cached = engine.generate(prompt, max_tokens=1, temperature=0, logprobs=0)
+    with recipec.load(bundle.folder, prefix_cache=False) as engine:
+        cold = engine.generate(prompt, max_tokens=1, temperature=0, logprobs=0)
+    assert cached.cached_tokens == 64
+    assert cached.logprobs[0].logprob == pytest.approx(cold.logprobs[0].logprob, abs=2e-4)
