@@ -13,8 +13,9 @@ demo: .venv/installed
 	$(BIN)/recipec run bundles/smollm2-135m - --temperature 0 --max-tokens 200 < docs/demo-prompt.txt
 
 # One thread to a test process: torch's threads spin while they wait, which starves the other processes.
+# The tests start many processes, which must not each compile what they import.
 test: .venv/installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
+	OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist loadfile
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

@@ -50,7 +50,7 @@ ABSENT = {
     | {"copy_drafts", "find_match", "settle_drafter", "fill", "attention", "rope_store", "add"},
 }
 # See the test file of each op's module and, for those that are fused away, test_layers.py.
-ELSEWHERE = ops_of("chain", "packing", "ranks", "standalone") | {"sum_experts", "fill_bytes", "swiglu"}
+ELSEWHERE = ops_of("chain", "packing", "ranks", "standalone", "vision") | {"sum_experts", "fill_bytes", "swiglu"}
 NO_CUBIN = {"cubin": b"", "threads": 32, "shared_bytes": 0, "hidden_parameters": 0, "cuda_major": 12}
 
 
