@@ -1,7 +1,7 @@
 """Trains a small model of Qwen3.8's architecture and its MTP layer, so that acceptance on a GPU is real.
 
-    python -m benchmarks.train_mtp /tmp/small
-    recipec bench /tmp/small/small-qwen38.yaml --workload /tmp/small/held-out.jsonl
+    python -m benchmarks.train_mtp small
+    recipec bench small/small-qwen38.yaml --workload small/held-out.jsonl
 
 The text is Python's own library, and nothing is downloaded. `--tiny --seconds 10` tries it out on a CPU.
 """
