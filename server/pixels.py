@@ -12,6 +12,7 @@ from recipec.schema.errors import RequestError
 from recipec.schema.manifest import ImageFormat
 
 MAX_PIXELS = 8192**2  # of a file, before it is resized
+MAX_EDGE = 2**20  # pixels; resizing takes up to 128 bytes for each along an edge, however thin the image is
 
 # By EXIF orientation.
 _UPRIGHTING = {
@@ -29,9 +30,10 @@ def decoded(data: bytes, where: str) -> Image.Image:
     """Upright and in RGB, with what was transparent on white."""
     with _reading(where):
         image: Image.Image = _reader(data, where)(io.BytesIO(data))
-        if image.width * image.height > MAX_PIXELS:
+        if image.width * image.height > MAX_PIXELS or max(image.size) > MAX_EDGE:
             raise RequestError(
-                f"{where} has {image.width} x {image.height} pixels, and the limit is {MAX_PIXELS:,} in all",
+                f"{where} has {image.width} x {image.height} pixels, and the limit is {MAX_PIXELS:,} in all "
+                f"and {MAX_EDGE:,} along an edge",
                 where,
                 "image_too_large",
             )

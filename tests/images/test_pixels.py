@@ -108,6 +108,8 @@ def claiming(width, height):
         (FILES["png"][:10], "is a damaged image"),
         (claiming(8193, 8192), "has 8193 x 8192 pixels, and the limit is 67,108,864"),
         (claiming(2**30, 2**30), "has 1073741824 x 1073741824 pixels"),
+        (claiming(2**26, 1), "has 67108864 x 1 pixels, .* 1,048,576 along an edge"),
+        (claiming(1, 2**26), "has 1 x 67108864 pixels"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
