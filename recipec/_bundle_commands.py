@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from recipec import _flags as flags
+from recipec._paths import expanded
 from recipec.schema.errors import BundleError, RecipecError
 
 _Bundle = Annotated[Path, Argument(metavar="BUNDLE", help="The bundle's folder.")]
@@ -61,7 +62,7 @@ def inspect(
     from recipec._reports.text import printable
     from recipec.runtime.bundle import Bundle
 
-    opened = Bundle.open(bundle.expanduser())
+    opened = Bundle.open(expanded(bundle))
     if html:
         from recipec._reports.page import bundle_page
 
@@ -88,6 +89,6 @@ def diff(
     from recipec._reports.text import printable
     from recipec.runtime.bundle import Bundle
 
-    report = diff_report(Bundle.open(old.expanduser()), Bundle.open(new.expanduser()))
+    report = diff_report(Bundle.open(expanded(old)), Bundle.open(expanded(new)))
     print(json.dumps(report, indent=1) if as_json else printable(diff_text(report)))
     raise typer.Exit(exit_code and not report["same"])

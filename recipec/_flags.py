@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from recipec._paths import expanded
 from recipec.schema.errors import RecipecError
 
 ADAPTIVE_NAMES = ("--adaptive/--no-adaptive", "--mtp-adaptive-verification/--no-mtp-adaptive-verification")
@@ -48,6 +49,7 @@ ChatTemplate = Annotated[
 
 
 def write_output(path: Path, text: str) -> None:
+    path = expanded(path)  # a shell leaves the tilde of --junit=~/FILE
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text, encoding="utf-8", errors="backslashreplace")

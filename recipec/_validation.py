@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from recipec._options import device_choice
+from recipec._paths import expanded
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.devices import local_target
 from recipec.runtime.validate import faults_by_file
@@ -24,7 +25,7 @@ class Check:
 def run_checks(folder: Path, recipe: str | None, overrides: Sequence[str], replay: bool, device: str) -> list[Check]:
     if overrides and recipe is None:
         raise RecipecError("--set varies a recipe; name one with --recipe")
-    choice, folder = device_choice(device), folder.expanduser()
+    choice, folder = device_choice(device), expanded(folder)
     checks = [Check("files", file, faults) for file, faults in faults_by_file(folder).items()]
     is_sound = not any(check.faults for check in checks)
     if recipe is not None:

@@ -1,5 +1,6 @@
 """validate, inspect and diff."""
 
+import os
 import shutil
 import subprocess
 from dataclasses import replace
@@ -229,3 +230,10 @@ def test_the_documented_workflow_passes_actionlint(tmp_path):
     (tmp_path / "recipe.yml").write_text(workflow)
     linted = subprocess.run([program("actionlint"), "recipe.yml"], cwd=tmp_path, capture_output=True, text=True)
     assert linted.returncode == 0, linted.stdout
+
+
+def test_a_tilde_is_the_home_folder_or_else_part_of_a_name(tmp_path):
+    for command in (["validate"], ["inspect"], ["diff", FROZEN]):
+        assert "~no-such-user/bundle" in recipec(*command, "~no-such-user/bundle", status=1).stderr
+    recipec("validate", FROZEN, "--junit=~/report.xml", cwd=tmp_path, env=os.environ | {"HOME": str(tmp_path)})
+    assert (tmp_path / "report.xml").exists()
