@@ -67,6 +67,8 @@ def _compose(text: str, name: str) -> yaml.Node | None:
         raise _unreadable(name, line, "this line holds a control character; a recipe is YAML text") from None
     except RecursionError:
         raise _unreadable(name, None, f"the recipe is nested more than {MAX_DEPTH} deep") from None
+    except (ValueError, OverflowError):  # from PyYAML's own chr() and int()
+        raise _unreadable(name, None, "this is not valid YAML (an escape or a version is out of range)") from None
     return root
 
 
@@ -95,8 +97,8 @@ def _syntax_error(name: str, text: str, error: yaml.MarkedYAMLError) -> RecipeEr
     mark = error.problem_mark
     if mark is None or (mark.index >= len(text.rstrip()) and error.context_mark):
         mark = error.context_mark  # an unclosed quote or bracket is only noticed at the end of the file
-    line = mark.line if mark else 0
-    if "\t" in text.split("\n")[line : line + 1][0]:
+    line = text.count("\n", 0, mark.index) if mark else 0  # YAML's own count also breaks at U+0085 and U+2028
+    if "\t" in text.split("\n")[line]:
         return _unreadable(name, line + 1, "this line holds a tab, which YAML does not allow; use spaces")
     reason = ", ".join(filter(None, (error.context, error.problem)))
     return _unreadable(name, line + 1, f"this is not valid YAML ({reason}); check the indentation and colons")

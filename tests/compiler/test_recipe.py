@@ -64,6 +64,8 @@ def test_a_recipe_reads_the_same_however_it_is_typed(tmp_path, text):
         ("2, 3", "3, 2", ":5: widths is [1, 3, 2, 4]; the values must increase"),
         ("[1, 2, 3, 4]", "1-9", ':5: widths is "1-9"; use a rising range within 1-8'),
         ("  kind", "\tkind", ":4: this line holds a tab"),
+        ("  kind", "\u2028" * 20 + "\tkind", ":4: this line holds a tab"),
+        ("  kind", '  "\\U99999999"', ": this is not valid YAML"),
         ("org/name", '"org/name', ":2: this is not valid YAML"),
         ("org/name", "!!python/name:os.getcwd", ":2: model.checkpoint has the tag"),
         ("4096", "4096\nparallel: {tensor: 3}", ":8: parallel.tensor is 3; use 1, 2, 4 or 8"),
