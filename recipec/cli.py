@@ -17,6 +17,7 @@ from recipec import _flags as flags
 from recipec import _recipe_commands as recipes
 from recipec._bench.command import bench
 from recipec._options import engine_options
+from recipec._paths import expanded
 from recipec._sources import REPORT_FLAG, bundle_for, report_to_parent
 from recipec.runtime.devices import wake_driver
 from recipec.schema.errors import RecipecError, RecipeError
@@ -202,8 +203,7 @@ def _serve(
         list[str] | None, Option(metavar="HOST[:PORT]", help="Fetch image URLs from this host; may be repeated.")
     ] = None,
     allowed_local_media_path: Annotated[
-        Path | None,
-        Option(metavar="DIR", exists=True, file_okay=False, resolve_path=True, help="Open file URLs in this folder."),
+        str | None, Option(metavar="DIR", help="Open file URLs in this folder.")
     ] = None,
     replicas: Annotated[
         int | None, Option(min=1, metavar="N", help="Run this many copies on Ray Serve, behind the one port.")
@@ -239,9 +239,8 @@ def _serve(
     hosts = tuple(host for given in allowed_media_domains or () for host in given.replace(",", " ").split())
     if wrong := [host for host in hosts if "/" in host or "*" in host]:
         raise RecipecError(f"--allowed-media-domains is {wrong[0]}; give a whole host name, such as cdn.example.com")
-    settings = Settings(
-        served_model_name, chat_template, api_key, max_queue, engine_timeout, hosts, allowed_local_media_path
-    )
+    media = None if allowed_local_media_path is None else _media_folder(allowed_local_media_path)
+    settings = Settings(served_model_name, chat_template, api_key, max_queue, engine_timeout, hosts, media)
     with closing(Port(host, port)) as claimed:
         folder = bundle_for(source, device, overrides or ())
         if replicas:
@@ -255,6 +254,13 @@ def _serve(
             from recipec.server.serve import serve  # only now, so that this import overlaps the engine's
 
             serve(folder, process, claimed, settings)
+
+
+def _media_folder(name: str) -> Path:
+    """As a Path, the empty name that an unset shell variable leaves would be the working folder."""
+    if not name or not os.path.isdir(folder := expanded(Path(name))):  # noqa: PTH112 (Path's own may raise)
+        raise RecipecError(f"--allowed-local-media-path is {name!r}, which is not a folder")
+    return folder.resolve()
 
 
 app.command()(bundles.validate)

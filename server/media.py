@@ -3,8 +3,12 @@
 import base64
 import http.client
 import os
+import socket
+import string
+import threading
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import SplitResult, quote, unquote, unquote_to_bytes, urljoin, urlsplit
@@ -68,8 +72,9 @@ class Media:
         deadline = time.monotonic() + FETCH_SECONDS
         for _ in range(1 + _MAX_REDIRECTS):
             url = urlsplit(address)
-            with closing(self._connection(url, _left_until(deadline))) as connection:
-                target = quote(url.path or "/", "/%:@!$&'()*+,;=") + (f"?{url.query}" if url.query else "")
+            with closing(self._connection(url, _left_until(deadline))) as connection, _cut_off(connection, deadline):
+                target = quote(url.path or "/", "/%:@!$&'()*+,;=")
+                target += f"?{quote(url.query, string.punctuation)}" if url.query else ""
                 connection.request("GET", target, headers={"User-Agent": "recipec"})
                 with connection.getresponse() as response:
                     if response.status in _REDIRECTS and (location := response.getheader("Location")):
@@ -80,7 +85,6 @@ class Media:
                     data = bytearray()
                     while len(data) <= MAX_IMAGE_BYTES and (piece := response.read1(_READ_BYTES)):
                         data += piece
-                        _left_until(deadline)
                     return bytes(data)
         raise _Refusal(f"cannot be read: it redirects more than {_MAX_REDIRECTS} times")
 
@@ -116,6 +120,26 @@ def _inline(url: str) -> bytes:
 def _contents(path: Path) -> bytes:
     with path.open("rb") as file:
         return file.read(MAX_IMAGE_BYTES + 1)
+
+
+@contextmanager
+def _cut_off(connection: http.client.HTTPConnection, deadline: float) -> Iterator[None]:
+    """A socket's timeout bounds each read, so a host that sends a little at a time would never meet it."""
+
+    def cut() -> None:
+        with suppress(OSError):
+            twin.shutdown(socket.SHUT_RDWR)
+
+    connection.connect()
+    with socket.socket(fileno=os.dup(connection.sock.fileno())) as twin:  # which leaves any TLS state alone
+        timer = threading.Timer(_left_until(deadline), cut)
+        timer.start()
+        try:
+            yield
+        finally:
+            timer.cancel()
+            timer.join()
+            _left_until(deadline)  # since a cut looks like the end of the answer
 
 
 def _left_until(deadline: float) -> float:

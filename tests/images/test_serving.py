@@ -1,7 +1,9 @@
 """Images through the HTTP API and the command line. Every URL here leads to a server that the test starts."""
 
+import socket
 import threading
-from contextlib import contextmanager
+import time
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from unittest import mock
 
@@ -134,11 +136,39 @@ def test_by_default_nothing_is_fetched_or_opened(bundle, hosts, folder):
             Text(bundle).chat_prompt(question(part(url)), {})
 
 
+def test_an_empty_folder_name_does_not_open_the_working_folder(tmp_path):
+    result = harness.recipec("serve", tmp_path / "none", "--port", 0, "--allowed-local-media-path", "", status=1)
+    assert "is not a folder" in result.stderr
+
+
+def test_a_query_is_sent_as_a_browser_would():
+    with image_host() as (host, asked), pytest.raises(RequestError, match="status 404"):
+        Media((host,)).read(f"http://{host}/a b?name=caf\xe9 cat&sign=a%2Fb+[c]", "image")
+    assert asked == ["/a%20b?name=caf%C3%A9%20cat&sign=a%2Fb+[c]"]
+
+
 def test_a_fetch_is_limited_in_size_and_time(hosts, monkeypatch):
     for limit, value, complaint in (("MAX_IMAGE_BYTES", 100, "larger than the limit"), ("FETCH_SECONDS", 0, "timed")):
         with monkeypatch.context() as patch, pytest.raises(RequestError, match=complaint):
             patch.setattr(media, limit, value)
             Media((hosts[0],)).read(f"http://{hosts[0]}/cat", "image")
+
+
+@pytest.mark.parametrize("opening", [b"HTTP/1.0 200 OK\r\nSlow: ", b"HTTP/1.0 200 OK\r\n\r\n"], ids=["header", "body"])
+def test_a_host_that_trickles_is_cut_off(opening, monkeypatch):
+    def trickle():
+        with listener.accept()[0] as peer, suppress(ConnectionError):
+            for piece in (opening, *[b"x"] * 200):
+                peer.sendall(piece)
+                time.sleep(0.05)
+
+    monkeypatch.setattr(media, "FETCH_SECONDS", 0.3)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        threading.Thread(target=trickle, daemon=True).start()
+        host, began = f"127.0.0.1:{listener.getsockname()[1]}", time.monotonic()
+        with pytest.raises(RequestError, match="timed out"):
+            Media((host,)).read(f"http://{host}/cat", "image")
+    assert time.monotonic() - began < 5
 
 
 def test_the_pixels_of_open_answers_are_bounded(bundle, monkeypatch):
