@@ -9,6 +9,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from recipec._paths import expanded
 from recipec.schema import errors
 from recipec.schema.targets import CPU
 
@@ -17,7 +18,7 @@ REPORT_FLAG = "--report-to-parent"
 
 def bundle_for(source: str | os.PathLike[str], device: str, overrides: Sequence[str] = ()) -> Path:
     name = os.fspath(source)
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's own raises for an unknown user)
+    path = expanded(Path(name))
     try:
         if path.is_dir() and not (path / "config.json").exists():
             if overrides:

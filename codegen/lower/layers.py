@@ -4,7 +4,7 @@ import math
 
 from recipec.codegen.kernel import power_of_two
 from recipec.codegen.site import Site, blocks, lowers
-from recipec.ops import layers, rows, state
+from recipec.ops import layers, rows, state, vision
 
 _COLUMN_BLOCK = 1024
 _COPY_BLOCK = 4096
@@ -48,9 +48,10 @@ def keep_boundary(site: Site) -> None:
     site.launch("keep_boundary", grid, size=size, block=_COPY_BLOCK, stride=site.stride("state"))
 
 
-@lowers(layers.rms_norm)
-def rms_norm(site: Site) -> None:
-    capacity, columns = site["out"]
+@lowers(layers.rms_norm, vision.layer_norm)
+def norm(site: Site) -> None:
+    columns = site["x"][1]
+    capacity = math.prod(site["out"]) // columns  # a row of `out` may hold several of `x`
     block = power_of_two(columns)
     warps = min(16, max(1, block // 512))
-    site.launch("rms_norm", [capacity], warps=warps, columns=columns, block=block, eps=site.op.attributes["eps"])
+    site.launch(site.op.name, [capacity], warps=warps, columns=columns, block=block, eps=site.op.attributes["eps"])

@@ -41,14 +41,6 @@ def patch_angles(site: Site) -> None:
     site.launch("patch_angles", [blocks(site["out"][0], _ANGLE_ROWS)], block=_ANGLE_ROWS, waves=site["frequencies"][0])
 
 
-@lowers(vision.layer_norm)
-def layer_norm(site: Site) -> None:
-    capacity, columns = site["x"]
-    block = power_of_two(columns)
-    warps = min(16, max(1, block // 512))
-    site.launch("layer_norm", [capacity], warps=warps, columns=columns, block=block, eps=site.op.attributes["eps"])
-
-
 @lowers(vision.attend_patches)
 def attend_patches(site: Site) -> None:
     """A dot's depth is a power of two, so a head is cut in two parts that are: 72 becomes 64 and 16, not 128.
