@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from recipec.compiler.catalog import batch_sizes, settle_shapes
 from recipec.compiler.held_weights import Held, previewed
 from recipec.compiler.progress import Reporter
-from recipec.compiler.recipe import Recipe, RecipeFile, checked_recipe
-from recipec.compiler.recipe_faults import with_all_faults
-from recipec.compiler.recipe_layers import read_source
-from recipec.compiler.recipe_origin import Fault, FaultyRecipe
-from recipec.compiler.recipe_yaml import Written
+from recipec.compiler.recipe import RecipeFile, checked_recipe
+from recipec.compiler.recipe.faults import with_all_faults
+from recipec.compiler.recipe.keys import Recipe
+from recipec.compiler.recipe.layers import read_source
+from recipec.compiler.recipe.origin import Fault, FaultyRecipe
+from recipec.compiler.recipe.written import Written
 from recipec.compiler.resolve import Resolved, check_targets, resolve
+from recipec.compiler.resolve.catalog import batch_sizes, settle_shapes
 from recipec.compiler.spec import Spec
 from recipec.schema.buffers import Arena
 from recipec.schema.errors import CheckpointError

@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from recipec.compiler import bundle_writer
-from recipec.compiler.checkpoint_tensors import CheckpointTensors, preview_bands, read_tensors
+from recipec.compiler.checkpoint.tensors import CheckpointTensors, preview_bands, read_tensors
 from recipec.compiler.fingerprint import fingerprint, tool_versions
 from recipec.compiler.progress import Reporter
 from recipec.compiler.recipe import open_recipe
-from recipec.compiler.recipe_layers import user_path
+from recipec.compiler.recipe.layers import user_path
 from recipec.compiler.resolve import Resolved, check_targets, resolve
 from recipec.schema.codec import encode_program
 from recipec.schema.errors import BundleError
@@ -71,9 +71,9 @@ def compile_recipe(
 
     # These import torch, which takes longer than everything above.
     from recipec.codegen.tiles import measured_tiles
+    from recipec.compiler.checkpoint.standalone import settle_bands
     from recipec.compiler.programs import build_programs
     from recipec.compiler.shard_writer import plan_shards, write_shards
-    from recipec.compiler.standalone_tensors import settle_bands
 
     measured_tiles.cache_clear()  # the fingerprint has just read the tables anew
     stored = dict(inputs.stored)

@@ -6,13 +6,13 @@ from dataclasses import dataclass, fields, replace
 
 from recipec.codegen.cache import cache_folder
 from recipec.compiler.checkpoint import Checkpoint
-from recipec.compiler.checkpoint_tensors import preview_bands
+from recipec.compiler.checkpoint.tensors import preview_bands
 from recipec.compiler.fingerprint import source_digests
 from recipec.compiler.formats.bands import Band, Bands, choose_bands
 from recipec.compiler.formats.shares import rank_bands
 from recipec.compiler.hashing import digest_of
 from recipec.compiler.models import Model
-from recipec.compiler.resolve import OpenedModel
+from recipec.compiler.resolve.opening import OpenedModel
 from recipec.compiler.spec import ModelSpec
 
 _FORM = [field.name for field in fields(Band) if field.name not in ("weight", "pieces")]

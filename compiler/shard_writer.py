@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from recipec.compiler.checkpoint_tensors import CheckpointTensors
+from recipec.compiler.checkpoint.tensors import CheckpointTensors
 from recipec.compiler.formats import contents, quantizer
 from recipec.compiler.formats.bands import Band, Operand, choose_bands
 from recipec.compiler.formats.shares import rank_bands

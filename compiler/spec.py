@@ -41,7 +41,6 @@ class MtpSpec:
 @dataclass(frozen=True)
 class Spec:
     target: ModelSpec
-    drafter_kind: str
     drafter: ModelSpec | None
     dtype: DType
     vocabulary: int  # ids that can be emitted; a model's head may have more rows

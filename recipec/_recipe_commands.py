@@ -41,8 +41,8 @@ def init(
     measure = context.with_resource(_tracing())
     from recipec._cards import card_for, local_gpus, local_memory
     from recipec._starter import starter_recipe
-    from recipec.compiler.recipe_layers import own_name, recipe_file, user_path
-    from recipec.compiler.recipe_schema import SCHEMA_FILE, recipe_schema
+    from recipec.compiler.recipe.json_schema import SCHEMA_FILE, recipe_schema
+    from recipec.compiler.recipe.layers import own_name, recipe_file, user_path
     from recipec.runtime.devices import local_target
 
     if recipe_file(checkpoint):
@@ -79,7 +79,7 @@ def check(
     from recipec._reports.check import check_report, check_text, fault_report
     from recipec._reports.text import printable
     from recipec.compiler.check import check_recipe
-    from recipec.compiler.recipe_origin import FaultyRecipe
+    from recipec.compiler.recipe.origin import FaultyRecipe
 
     card = card_for(target, gpu_memory)
     try:
@@ -98,7 +98,7 @@ def check(
 
 def schema() -> None:
     """Print the JSON Schema of recipes, for editors."""
-    from recipec.compiler.recipe_schema import recipe_schema
+    from recipec.compiler.recipe.json_schema import recipe_schema
 
     print(recipe_schema(), end="")
 

@@ -10,9 +10,9 @@ import yaml
 from recipec._cards import Card
 from recipec._reports.text import size
 from recipec.compiler.check import Checked, Measure, check_recipe
-from recipec.compiler.recipe_layers import user_path
-from recipec.compiler.recipe_origin import FaultyRecipe
-from recipec.compiler.recipe_schema import EDITOR_HINT
+from recipec.compiler.recipe.json_schema import EDITOR_HINT
+from recipec.compiler.recipe.layers import user_path
+from recipec.compiler.recipe.origin import FaultyRecipe
 from recipec.runtime.memory import full_context_needs, try_memory
 from recipec.schema.buffers import PAGE_TOKENS
 from recipec.schema.errors import DeviceError

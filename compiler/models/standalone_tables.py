@@ -44,7 +44,7 @@ def standalone_weights(config: DecoderConfig, own: Standalone) -> WeightTable:
 def stored_weights(config: DecoderConfig, own: Standalone, names: Container[str]) -> WeightTable:
     """What a checkpoint with these tensors adds to that table, or replaces in it."""
     table = {name: weight for name, weight in _token_tables(config, own).items() if weight.parts[0].name in names}
-    if own.vocabulary < config.vocabulary:  # the offsets, which `standalone_tensors.settle_bands` inverts
+    if own.vocabulary < config.vocabulary:  # the offsets, which `checkpoint.standalone.settle_bands` inverts
         table[DRAFT_COLUMNS] = Weight((own.vocabulary,), (Part("d2t", (own.vocabulary,)),), dtype="int64")
     return table
 

@@ -12,8 +12,8 @@ from recipec.compiler.models.config import DecoderConfig
 from recipec.compiler.models.published import ARCHITECTURES
 from recipec.compiler.outside.interface import Drafter, Model
 from recipec.compiler.outside.outline import outline_drafter, outline_model
-from recipec.compiler.recipe_layers import user_path
-from recipec.compiler.recipe_origin import Key, Origin
+from recipec.compiler.recipe.layers import user_path
+from recipec.compiler.recipe.origin import Key, Origin
 from recipec.compiler.spec import ModelSpec
 from recipec.compiler.wording import listed, shown, suggestion
 from recipec.schema.errors import RecipecError

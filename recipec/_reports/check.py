@@ -6,7 +6,7 @@ from typing import Any
 from recipec._cards import Card
 from recipec._reports import text
 from recipec.compiler.check import Checked
-from recipec.compiler.recipe_origin import Fault, dotted
+from recipec.compiler.recipe.origin import Fault, dotted
 from recipec.runtime.memory import full_context_needs, try_memory
 from recipec.schema.buffers import PAGE_TOKENS
 

@@ -14,12 +14,12 @@ from recipec.codegen.lower.product import product_of
 from recipec.codegen.tile_candidates import candidates
 from recipec.codegen.tiles import ProductTile
 from recipec.compiler import fusion, programs
-from recipec.compiler.checkpoint_tensors import preview_bands
+from recipec.compiler.checkpoint.tensors import preview_bands
 from recipec.compiler.formats.bands import choose_bands
 from recipec.compiler.graph import Graph
 from recipec.compiler.held_weights import Held, held
 from recipec.compiler.outside.outline import open_any
-from recipec.compiler.resolve import OpenedModel
+from recipec.compiler.resolve.opening import OpenedModel
 from recipec.compiler.rows import Lanes, Spans, pack_rows
 from recipec.compiler.spec import ModelSpec, Spec
 from recipec.runtime.devices.base import Device

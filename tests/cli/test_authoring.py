@@ -11,8 +11,8 @@ from recipec._starter import starter_recipe
 from recipec.compiler.check import check_recipe
 from recipec.compiler.footprint import arenas_of
 from recipec.compiler.recipe import open_recipe
-from recipec.compiler.recipe_layers import shipped_recipes
-from recipec.compiler.recipe_schema import EDITOR_HINT, SCHEMA_FILE, recipe_schema
+from recipec.compiler.recipe.json_schema import EDITOR_HINT, SCHEMA_FILE, recipe_schema
+from recipec.compiler.recipe.layers import shipped_recipes
 from recipec.schema.codec import read_manifest
 from recipec.schema.errors import DeviceError, RecipeError
 from tests.checkpoints import tiny_checkpoint

@@ -10,7 +10,7 @@ from recipec._tuning import layers
 from recipec._tuning.session import tune_recipe
 from recipec.codegen import tiles
 from recipec.compiler.fingerprint import fingerprint
-from recipec.compiler.recipe_layers import shipped_recipes
+from recipec.compiler.recipe.layers import shipped_recipes
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.devices import local_target
 from recipec.runtime.devices.cpu import CpuDevice

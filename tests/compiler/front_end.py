@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from recipec.compiler.checkpoint_tensors import CheckpointTensors, read_tensors
+from recipec.compiler.checkpoint.tensors import CheckpointTensors, read_tensors
 from recipec.compiler.progress import Reporter
 from recipec.compiler.recipe import open_recipe
 from recipec.compiler.resolve import Resolved, resolve

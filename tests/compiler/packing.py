@@ -4,7 +4,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from recipec.compiler import shard_writer
-from recipec.compiler.checkpoint_tensors import CheckpointTensors
+from recipec.compiler.checkpoint.tensors import CheckpointTensors
 from recipec.compiler.formats.bands import choose_bands
 from recipec.compiler.formats.shares import rank_bands
 from recipec.compiler.formats.sources import match_tensors

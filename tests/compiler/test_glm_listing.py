@@ -10,7 +10,7 @@ import pytest
 import torch
 import yaml
 
-from recipec.compiler.checkpoint_tensors import plan_weights
+from recipec.compiler.checkpoint.tensors import plan_weights
 from recipec.compiler.formats.shares import rank_bands
 from recipec.compiler.models import open_model
 from recipec.compiler.models.published import flattened

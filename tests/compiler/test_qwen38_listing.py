@@ -12,7 +12,7 @@ import torch
 import yaml
 from transformers import AutoModelForCausalLM
 
-from recipec.compiler.checkpoint_tensors import plan_weights
+from recipec.compiler.checkpoint.tensors import plan_weights
 from recipec.compiler.formats.bands import choose_bands
 from recipec.compiler.models import open_model
 from recipec.compiler.models.published import flattened

@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from recipec.compiler.checkpoint_tensors import plan_weights
+from recipec.compiler.checkpoint.tensors import plan_weights
 from recipec.compiler.formats.bands import choose_bands
 from recipec.compiler.formats.shares import rank_bands
 from recipec.compiler.models import open_model

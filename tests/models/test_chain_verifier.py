@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from recipec.compiler.recipe import MAX_CONTEXT
+from recipec.compiler.recipe.keys import MAX_CONTEXT
 from recipec.ops import OPS, noise
 from recipec.schema.records import MAX_WIDTH, Lane
 from tests.checkpoints import tiny_checkpoint

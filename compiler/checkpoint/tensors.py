@@ -5,13 +5,13 @@ from itertools import groupby
 from pathlib import Path, PurePosixPath
 
 from recipec.compiler.checkpoint import CONFIG_FILE, Checkpoint, reading
+from recipec.compiler.checkpoint.pickled import converted
 from recipec.compiler.formats.bands import Bands, Quantize, choose_bands
 from recipec.compiler.formats.declared import MODELOPT_FILE, refuse_unimplemented
 from recipec.compiler.formats.sources import match_tensors
 from recipec.compiler.hashing import in_parallel
 from recipec.compiler.models import Model
 from recipec.compiler.models.standalone_tables import DRAFT_COLUMNS
-from recipec.compiler.pickled_tensors import converted
 from recipec.compiler.progress import Reporter
 from recipec.compiler.wording import listed
 from recipec.schema.errors import CheckpointError

@@ -5,8 +5,8 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from recipec.compiler.recipe_origin import Fault, FaultyRecipe, Key
-from recipec.compiler.recipe_yaml import Written
+from recipec.compiler.recipe.origin import Fault, FaultyRecipe, Key
+from recipec.compiler.recipe.written import Written
 from recipec.compiler.wording import closest
 
 T = TypeVar("T")

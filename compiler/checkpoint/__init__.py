@@ -10,9 +10,10 @@ from typing import Any, Protocol
 
 from recipec.compiler.hashing import digest_of, in_parallel, remembered_digest, stamp_of
 from recipec.compiler.progress import Reporter
-from recipec.compiler.recipe import ModelSource, RecipeFile
-from recipec.compiler.recipe_layers import own_name, user_path
-from recipec.compiler.recipe_yaml import decode_text
+from recipec.compiler.recipe import RecipeFile
+from recipec.compiler.recipe.keys import ModelSource
+from recipec.compiler.recipe.layers import own_name, user_path
+from recipec.compiler.recipe.written import decode_text
 from recipec.compiler.wording import listed, shown
 from recipec.schema.errors import CheckpointError
 from recipec.schema.manifest import CheckpointIdentity
@@ -149,7 +150,7 @@ def open_checkpoint(
             raise CheckpointError(f"{origin.name} is not a recipe, a checkpoint folder or a Hub id (OWNER/NAME)")
         raise origin.error(key, f"is neither a Hub id (OWNER/NAME) nor a folder: there is nothing at {path}")
 
-    from recipec.compiler.hub import HubFiles  # its import takes longer than checking a small bundle
+    from recipec.compiler.checkpoint.hub import HubFiles  # its import takes longer than checking a small bundle
 
     return Checkpoint(HubFiles(source.checkpoint, source.revision, reporter))
 

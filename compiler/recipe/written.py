@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from recipec.compiler.recipe_origin import Fault, FaultyRecipe, Key, Origin, Place
+from recipec.compiler.recipe.origin import Fault, FaultyRecipe, Key, Origin, Place
 from recipec.schema.errors import RecipeError
 
 MAX_BYTES = 65_536

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 import recipec
-from recipec.compiler.recipe_origin import Key, Origin
-from recipec.compiler.recipe_yaml import Written, read_file, read_value
+from recipec.compiler.recipe.origin import Key, Origin
+from recipec.compiler.recipe.written import Written, read_file, read_value
 from recipec.compiler.wording import closest, listed, shown
 from recipec.schema.errors import RecipeError
 from recipec.schema.manifest import MANIFEST_FILE

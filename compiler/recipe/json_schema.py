@@ -3,8 +3,8 @@
 import json
 from typing import Any
 
-from recipec.compiler.recipe import SECTIONS, Recipe
-from recipec.compiler.recipe_layers import SHORTHANDS
+from recipec.compiler.recipe.keys import SECTIONS, Recipe
+from recipec.compiler.recipe.layers import SHORTHANDS
 
 SCHEMA_FILE = "recipe.schema.json"
 EDITOR_HINT = f"# yaml-language-server: $schema={SCHEMA_FILE}"

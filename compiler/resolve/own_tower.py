@@ -3,11 +3,11 @@
 from dataclasses import replace
 
 from recipec.compiler.checkpoint import Checkpoint
-from recipec.compiler.checkpoint_tensors import tensor_names
+from recipec.compiler.checkpoint.tensors import tensor_names
 from recipec.compiler.models.published import model_type
 from recipec.compiler.models.vision_config import FAMILIES
 from recipec.compiler.models.vision_tables import FIRST_TENSOR
-from recipec.compiler.recipe_origin import Origin
+from recipec.compiler.recipe.origin import Origin
 from recipec.compiler.spec import ModelSpec
 
 _NO_TOWER = "its checkpoint has no vision tower"

@@ -1,10 +1,10 @@
 """Finds whether a checkpoint brings a drafter of its own, and settles a recipe's drafter on that."""
 
 from recipec.compiler.checkpoint import Checkpoint
-from recipec.compiler.checkpoint_tensors import tensor_names
+from recipec.compiler.checkpoint.tensors import tensor_names
 from recipec.compiler.models import read_config
-from recipec.compiler.recipe import Drafter
-from recipec.compiler.recipe_origin import Origin
+from recipec.compiler.recipe.keys import Drafter
+from recipec.compiler.recipe.origin import Origin
 from recipec.compiler.spec import ModelSpec
 from recipec.schema.records import MAX_WIDTH
 

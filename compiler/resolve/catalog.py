@@ -1,7 +1,7 @@
 """Which graphs a bundle holds."""
 
-from recipec.compiler.recipe import MAX_SPECULATIVE_TOKENS, Recipe, Shape
-from recipec.compiler.recipe_origin import Origin
+from recipec.compiler.recipe.keys import MAX_SPECULATIVE_TOKENS, Recipe, Shape
+from recipec.compiler.recipe.origin import Origin
 from recipec.compiler.wording import listed
 from recipec.schema.buffers import PAGE_TOKENS, pages_for
 from recipec.schema.errors import RecipeError

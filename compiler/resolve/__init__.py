@@ -1,0 +1,169 @@
+"""Holds a recipe against its checkpoints and settles every default. No weights are read or downloaded here."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from recipec.compiler.checkpoint.text import GENERATION_FILE, eos_token_ids, sampling_defaults
+from recipec.compiler.outside.loading import recorded_name, with_outline
+from recipec.compiler.progress import Reporter
+from recipec.compiler.recipe import RecipeFile
+from recipec.compiler.recipe.keys import Drafter, ModelSource, Recipe
+from recipec.compiler.resolve.catalog import build_catalog, prefill_buckets, settle_shapes
+from recipec.compiler.resolve.limits import settle_context, settle_vocabulary
+from recipec.compiler.resolve.opening import OpenedModel, locate, open_drafter, open_located
+from recipec.compiler.resolve.own_drafter import settle_drafter
+from recipec.compiler.resolve.own_tower import settle_tower
+from recipec.compiler.resolve.standalone_drafter import check_packing, settle_widths
+from recipec.compiler.spec import MtpSpec, Spec
+from recipec.compiler.wording import listed, shown
+from recipec.schema.buffers import DType
+from recipec.schema.errors import CheckpointError, RecipeError
+from recipec.schema.manifest import Serving
+from recipec.schema.records import MAX_STOP_TOKENS, MAX_WIDTH
+from recipec.schema.targets import CPU, TARGETS
+
+
+@dataclass(frozen=True)
+class Resolved:
+    recipe: Recipe  # with every default filled in, and no path
+    spec: Spec
+    serving: Serving
+    models: tuple[OpenedModel, ...]  # the target, then any draft model
+
+
+def check_targets(targets: Sequence[str]) -> tuple[str, ...]:
+    asked = {target.strip().lower() for target in targets}
+    if unknown := sorted(asked - set(TARGETS)):
+        raise RecipeError(f"the target {shown(unknown[0])} is unknown; use {listed(TARGETS)}")
+    return tuple(target for target in TARGETS if target in asked)
+
+
+def resolve(
+    recipe_file: RecipeFile,
+    targets: tuple[str, ...],
+    reporter: Reporter,
+    *,
+    mtp_only: bool = False,
+    draft_tokens: int | None = None,
+    token_capacity: int | None = None,
+    adaptive: bool | None = None,
+    fetch_weights: bool = True,
+) -> Resolved:
+    """The options override the recipe's shapes. Only a pickle needs `fetch_weights`: it has no header to read."""
+    origin = recipe_file.origin
+    recipe, target, drafter, why_no_images = _open_models(recipe_file, reporter, fetch_weights)
+    models = (target, drafter) if drafter else (target,)
+
+    block = (drafter or target).model.block
+    recipe = settle_widths(recipe, block, drafter.spec if drafter else None, draft_tokens, origin)
+    check_packing(recipe, block, origin)
+    recipe = settle_shapes(recipe, origin, draft_tokens=draft_tokens, token_capacity=token_capacity, adaptive=adaptive)
+
+    if drafter and drafter.model.config.recurrent:
+        complaint = "is a recurrent model, which cannot take back a rejected draft; use the target's own kind mtp"
+        raise origin.error(("drafter",), f"{complaint}, or a draft model with attention alone")
+    vocabulary = settle_vocabulary(target, drafter, origin)
+    context = settle_context(recipe.capacities.context, models, origin)
+    automatic: DType = "float32" if targets == (CPU,) else "bfloat16"
+    dtype = automatic if recipe.model.dtype == "auto" else recipe.model.dtype
+    settled = _as_recorded(recipe, target, drafter, dtype, context)
+    spec = Spec(
+        target=target.spec,
+        drafter=drafter.spec if drafter else None,
+        dtype=dtype,
+        vocabulary=vocabulary,
+        context=context,
+        catalog=build_catalog(settled, mtp_only=mtp_only),
+        targets=targets,
+        verifier=recipe.verifier,
+        mtp=_mtp(recipe.drafter),
+    )
+    return Resolved(settled, spec, _serving(recipe, spec, target, why_no_images), models)
+
+
+def _open_models(
+    recipe_file: RecipeFile, reporter: Reporter, fetch_weights: bool
+) -> tuple[Recipe, OpenedModel, OpenedModel | None, str | None]:
+    """The recipe with its drafter's kind, the target, any drafter that has weights, and why no images are read.
+
+    The drafter comes first, since it decides which parts of the target's checkpoint are compiled.
+    """
+    recipe, origin = recipe_file.recipe, recipe_file.origin
+    spec, checkpoint = locate("model", recipe_file, reporter)
+    spec = with_outline(spec, recipe.model.implementation, origin)
+    drafting, drafter = settle_drafter(recipe.drafter, spec, checkpoint, origin), None
+    if drafting.has_model:
+        kind, drafter = open_drafter(recipe_file, spec, reporter, fetch_weights)
+        drafting = drafting.model_copy(update={"kind": kind})
+    spec = replace(
+        spec,
+        mtp=drafting.kind == "mtp",
+        draft_block=drafting.block_size or 0,
+        full_checkpoints=recipe.recurrent_commit == "checkpoints",
+        rounds_caches=recipe.model.cache_rounding != "none",
+    )
+    spec, why_no_images = settle_tower(recipe.model.vision, spec, checkpoint, origin)
+    target = open_located(spec, checkpoint, reporter)
+    return recipe.model_copy(update={"drafter": drafting}), target, drafter, why_no_images
+
+
+def _as_recorded(
+    recipe: Recipe, target: OpenedModel, drafter: OpenedModel | None, dtype: DType, context: int
+) -> Recipe:
+    """With its last defaults written out, and its paths replaced by names."""
+    has_tower = bool(target.model.config.tower)
+    capacities = {"context": context, "prefill": prefill_buckets(recipe.capacities.prefill, context)}
+    if has_tower:
+        capacities["image_tokens"] = prefill_buckets(recipe.capacities.image_tokens, context)
+    model = {"dtype": dtype, "vision": has_tower} | _recorded(target, recipe.model)
+    return recipe.model_copy(
+        update={
+            "model": recipe.model.model_copy(update=model),
+            "drafter": recipe.drafter.model_copy(update=_recorded(drafter, recipe.drafter)),
+            "capacities": recipe.capacities.model_copy(update=capacities),
+        }
+    )
+
+
+def _recorded(opened: OpenedModel | None, source: ModelSource) -> dict[str, Any]:
+    files = opened.checkpoint.files if opened and opened.checkpoint else None
+    identity = {"checkpoint": files.name, "revision": files.revision} if files else {}
+    return identity | {"implementation": recorded_name(source.implementation)}
+
+
+def _mtp(drafter: Drafter) -> MtpSpec | None:
+    spec = MtpSpec(drafter.steps or MAX_WIDTH - 1, bool(drafter.copies), bool(drafter.reuse_selection))
+    return spec if drafter.kind == "mtp" else None
+
+
+def _serving(recipe: Recipe, spec: Spec, target: OpenedModel, why_no_images: str | None) -> Serving:
+    generation = target.checkpoint.json(GENERATION_FILE) if target.checkpoint else {}
+    generation_origin = target.checkpoint.label(GENERATION_FILE) if target.checkpoint else ""
+    tower = target.model.config.tower
+    return Serving(
+        dtype=spec.dtype,
+        vocabulary=spec.vocabulary,
+        context=spec.context,
+        context_is_default=recipe.capacities.context is None,
+        concurrency=recipe.capacities.concurrency,
+        drafter=recipe.drafter.kind,
+        fixed_width=recipe.drafter.fixed_width,
+        eos_token_ids=_end_tokens(target, eos_token_ids(generation, generation_origin), spec.vocabulary),
+        sampling_defaults=sampling_defaults(generation, generation_origin),
+        recurrent=target.model.config.recurrent,
+        images=tower.images if tower else None,
+        why_no_images=why_no_images,
+    )
+
+
+def _end_tokens(target: OpenedModel, from_generation: list[int], vocabulary: int) -> tuple[int, ...]:
+    ids = {*eos_token_ids(target.spec.config, target.spec.origin), *from_generation}
+    if target.text and target.text.eos_token_id is not None:
+        ids.add(target.text.eos_token_id)
+    reachable = tuple(sorted(token for token in ids if 0 <= token < vocabulary))
+    if len(reachable) > MAX_STOP_TOKENS:
+        raise CheckpointError(
+            f"{target.spec.origin}: there are {len(reachable)} EOS ids; at most {MAX_STOP_TOKENS} fit"
+        )
+    return reachable

@@ -1,0 +1,46 @@
+"""The vocabulary and the context that a target and its drafter can serve together."""
+
+from collections.abc import Sequence
+
+from recipec.compiler.recipe.origin import Origin
+from recipec.compiler.resolve.opening import OpenedModel
+
+
+def settle_vocabulary(target: OpenedModel, drafter: OpenedModel | None, origin: Origin) -> int:
+    """A head's rows past the tokenizer's last id are padding, and are never emitted."""
+    vocabulary = target.model.config.vocabulary
+    if target.text:
+        vocabulary = min(vocabulary, max(target.text.token_ids.values()) + 1)
+    if drafter:
+        _check_draft_vocabulary(target, drafter, vocabulary, origin)
+    return vocabulary
+
+
+def settle_context(asked: int | None, models: Sequence[OpenedModel], origin: Origin) -> int:
+    key = ("capacities", "context")
+    context = asked or min(opened.model.config.max_positions for opened in models)
+    limits = [(opened.model.config.max_positions, f"the {opened.spec.role}'s position limit is") for opened in models]
+    for opened in models:
+        if window := opened.model.config.sliding_window:
+            limits.append((window, f"sliding windows are not implemented, and the {opened.spec.role}'s window is"))
+    limit, reason = min(limits, key=lambda pair: pair[0])
+    if context > limit:
+        found = f"is {context}" if asked else f"defaults to {context}"
+        raise origin.error(key, f"{found}, but {reason} {limit}; set capacities.context to {limit} or less in a recipe")
+    return context
+
+
+def _check_draft_vocabulary(target: OpenedModel, drafter: OpenedModel, vocabulary: int, origin: Origin) -> None:
+    advice = "use a draft model that shares the target's tokenizer, or kind copy"
+    if (rows := drafter.model.config.vocabulary) < vocabulary:
+        raise origin.error(("drafter",), f"has {rows} token ids, and the target emits {vocabulary}; {advice}")
+    if target.text and drafter.text:
+        # An id that only one of them names, such as a later chat tag, cannot mean two things.
+        theirs = {index: token for token, index in drafter.text.token_ids.items() if index < vocabulary}
+        clashes = [
+            (index, token) for token, index in target.text.token_ids.items() if theirs.get(index, token) != token
+        ]
+        if clashes:
+            index, token = min(clashes)
+            complaint = f"reads id {index} as {theirs[index]!r}, and the target reads it as {token!r}; {advice}"
+            raise origin.error(("drafter",), complaint)
