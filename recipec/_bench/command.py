@@ -38,6 +38,9 @@ def bench(
     unseeded: Annotated[
         bool, Option("--unseeded", help="Verify by rejection sampling. Each arm then writes texts of its own.")
     ] = False,
+    interleave: Annotated[
+        bool, Option("--interleave", help="Let the arms take turns by the round, for a CPU whose speed drifts.")
+    ] = False,
     json_file: Annotated[Path | None, Option("--json", metavar="FILE", help="Keep every observation here.")] = None,
     plot: Annotated[
         Path | None, Option(metavar="FILE", help="An SVG. Default: beside the --json file, else bench.svg.")
@@ -72,7 +75,9 @@ def bench(
     _check_output(json_file, workload, chat_template)
     plot = plot or (json_file.with_suffix(".svg") if json_file else Path("bench.svg"))
     _check_output(plot, workload, chat_template, json_file)
-    plan = Plan(chosen, options, concurrency or (), temperature, max_tokens, repeats, not unseeded, chat_template)
+    plan = Plan(
+        chosen, options, concurrency or (), temperature, max_tokens, repeats, not unseeded, chat_template, interleave
+    )
     bundle = Bundle.open(bundle_for(source, device, overrides or ()))
     record = new_record(bundle, plan)
     try:

@@ -108,6 +108,7 @@ class Record:
     prefix_cache: bool
     arms: list[Arm]
     notes: list[str]
+    interleaved: bool = False  # the arms took turns by the round, each on an engine of its own
     format: str = "recipec-bench-1"
     stopped_by: str | None = None  # what cut the benchmark short
     engine: dict[str, Any] | None = None

@@ -3,7 +3,7 @@
 import logging
 import platform
 from collections.abc import Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -12,13 +12,15 @@ from typing import Any
 from recipec._bench import probes
 from recipec._bench.arms import ORDINARY, UPKEEP, Arm, arms_of
 from recipec._bench.engine import BenchEngine
-from recipec._bench.passes import Runner, Thread
-from recipec._bench.record import Record
+from recipec._bench.loop import Thread
+from recipec._bench.passes import Runner
+from recipec._bench.record import Record, RoundCost
 from recipec._bench.requests import Preparer
 from recipec._bench.workload import Workload
 from recipec.runtime.admission import check_request
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.catalog import select_catalog
+from recipec.runtime.devices import open_device
 from recipec.runtime.messages import Options, Sampling
 from recipec.schema.errors import RecipecError
 from recipec.server.notices import warn_of_lowered_context
@@ -27,6 +29,7 @@ from recipec.server.text import Text
 _log = logging.getLogger(__name__)
 
 _MEMORY_SHARE = 0.95  # of the card; the graphs of all arms need more than the driver is usually left
+_INTERLEAVED_SWEEPS = 5  # over the arms when rounds are timed; the quickest of each arm counts
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,7 @@ class Plan:
     repeats: int
     seeded: bool
     chat_template: Path | None
+    interleaved: bool = False
 
 
 def new_record(bundle: Bundle, plan: Plan) -> Record:
@@ -47,43 +51,58 @@ def new_record(bundle: Bundle, plan: Plan) -> Record:
     select_catalog(manifest, replace(plan.options, history_drafts=False))
     if (most := max(plan.concurrencies, default=1)) > manifest.serving.concurrency:
         raise RecipecError(f"--concurrency is {most}, and {manifest.name} has {manifest.serving.concurrency} at most")
+    if plan.interleaved and (manifest.ranks > 1 or (manifest.cuda and plan.options.device != "cpu")):
+        raise RecipecError("--interleave needs a bundle of one rank on the CPU; leave it out, or give --device cpu")
     arms, notes = arms_of(manifest, plan.options)
     if any(manifest.recipe.get(role, {}).get("weights") == "random" for role in ("model", "drafter")):
         notes.append("Weights are random. Costs are real, but acceptance and speed-ups say nothing of a real model.")
     about = {"name": manifest.name, "fingerprint": manifest.fingerprint, "recipe": manifest.recipe}
     workload = {"name": plan.workload.name, "sha256": plan.workload.sha256}
     samplings = _samplings(manifest.serving.sampling_defaults, plan.temperature)
-    return Record(about, workload, samplings, plan.seeded, plan.options.prefix_cache, arms, notes)
+    return Record(about, workload, samplings, plan.seeded, plan.options.prefix_cache, arms, notes, plan.interleaved)
 
 
 def measure(bundle: Bundle, plan: Plan, record: Record) -> None:
     options = replace(plan.options, gpu_memory=plan.options.gpu_memory or _MEMORY_SHARE, history_drafts=False)
-    with closing(Text(bundle, plan.chat_template)) as text:
+    with ExitStack() as stack:
+        text = stack.enter_context(closing(Text(bundle, plan.chat_template)))
         _log.info("start-up")
         record.start_up = probes.start_up(bundle.folder, options)
-        with closing(BenchEngine(bundle, options)) as engine:
-            warn_of_lowered_context(bundle.manifest, engine.started)
-            software = {"recipec": version("recipec"), "platform": platform.platform()}
-            record.engine = asdict(engine.started) | software | {"memory": engine.memory}
-            settings: dict[str, Any] = next(iter(record.samplings.values()))
-            check_request([0], sampling := Sampling(**settings), engine.started)
+        engines = _open_engines(stack, bundle, options, record)
+        engine = engines[record.arms[0]]
+        warn_of_lowered_context(bundle.manifest, engine.started)
+        software = {"recipec": version("recipec"), "platform": platform.platform()}
+        record.engine = asdict(engine.started) | software | {"memory": engine.memory}
+        settings: dict[str, Any] = next(iter(record.samplings.values()))
+        check_request([0], sampling := Sampling(**settings), engine.started)
 
-            preparer = Preparer(bundle, text, engine.started, plan.chat_template is not None, plan.max_tokens)
-            record.notes += preparer.notes
-            runner = Runner(engine, preparer, record)
-            threads = runner.freeze(plan.workload.conversations)
-            levels = sorted(set(plan.concurrencies)) or list(engine.catalog.rounds)
-            filled = _filled(levels, threads, record)
+        preparer = Preparer(bundle, text, engine.started, plan.chat_template is not None, plan.max_tokens)
+        record.notes += preparer.notes
+        runner = Runner(engines, preparer, record)
+        threads = runner.freeze(plan.workload.conversations)
+        levels = sorted(set(plan.concurrencies)) or list(engine.catalog.rounds)
+        filled = _filled(levels, threads, record)
 
-            _measure_rounds(engine, record, levels, sampling)
-            runner.warm_up(threads)
-            for name in record.samplings:
-                for concurrency in filled:
-                    for repeat in range(plan.repeats):
-                        runner.compare(threads, name, concurrency, repeat)
-            _log.info("prefill")
-            for arm in _baselines(record):
-                record.first_tokens.extend(probes.first_tokens(engine, arm, sampling, plan.options.prefix_cache))
+        _measure_rounds(engine, record, levels, sampling)
+        runner.warm_up(threads)
+        for name in record.samplings:
+            for concurrency in filled:
+                for repeat in range(plan.repeats):
+                    runner.compare(threads, name, concurrency, repeat)
+        _log.info("prefill")
+        for arm in _baselines(record):
+            record.first_tokens.extend(probes.first_tokens(engine, arm, sampling, plan.options.prefix_cache))
+
+
+def _open_engines(stack: ExitStack, bundle: Bundle, options: Options, record: Record) -> dict[Arm, BenchEngine]:
+    if not record.interleaved:
+        return dict.fromkeys(record.arms, stack.enter_context(closing(BenchEngine(bundle, options))))
+    # Stored weights are mapped, so the engines share them. The rest of the memory is divided.
+    shared = sum(tensor.size for tensor in bundle.stored_weights().values())
+    with closing(open_device(bundle, options.device)) as device:
+        rest = device.memory_budget(options.gpu_memory) - shared
+    own = replace(options, gpu_memory=shared + rest // len(record.arms))
+    return {arm: stack.enter_context(closing(BenchEngine(bundle, own))) for arm in record.arms}
 
 
 def _samplings(defaults: dict[str, int | float], temperature: float | None) -> dict[str, dict[str, int | float]]:
@@ -112,9 +131,14 @@ def _measure_rounds(engine: BenchEngine, record: Record, levels: Sequence[int], 
     copies = record.bundle["recipe"].get("drafter", {}).get("kind") == "copy"
     for concurrency in levels:
         _log.info("rounds, concurrency %d", concurrency)
-        for arm in (arm for arm in arms if engine.has_rounds(arm, concurrency)):
+        costs: dict[Arm, list[RoundCost]] = {arm: [] for arm in arms if engine.has_rounds(arm, concurrency)}
+        for arm in [*costs] * (_INTERLEAVED_SWEEPS if record.interleaved else 1):
             if cost := probes.round_cost(engine, arm, concurrency, sampling, copies):
-                record.rounds.append(cost)
+                costs[arm].append(cost)
+        for arm, own in costs.items():
+            if own:
+                quickest = min(own, key=lambda cost: cost.bare)
+                record.rounds.append(replace(quickest, engine=min(cost.engine for cost in own)))
             else:
                 record.notes.append(f"Full rounds of {arm.name} at concurrency {concurrency} did not fit.")
 

@@ -7,7 +7,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from recipec._bench.record import Observation, Pass, Record
+from recipec._bench.arms import ORDINARY, UPKEEP
+from recipec._bench.record import Observation, Pass, Record, Step
 
 _COPY_MATCH = 4  # tokens
 _LOOP = 32  # tokens
@@ -33,6 +34,7 @@ class Decoding:
     tokens_per_round: float | None
     drafts: Acceptance
     copyable: float | None  # the share of tokens that follow 4 others as they did earlier in the request
+    allowed: float | None  # the speed-up of a fixed arm, if each of its rounds took just what its bare replay does
     speed_up: float | None = None
     against_best_fixed: float | None = None
 
@@ -99,6 +101,8 @@ class _Summarizer:
     def __init__(self, record: Record) -> None:
         self._requests = record.requests
         self._in_prompts = [set(_grams(request.prompt_ids, _COPY_MATCH + 1)) for request in record.requests]
+        self._bare = {cost.arm: cost.bare for cost in record.rounds if cost.concurrency == 1}
+        self._fixed = {arm.name for arm in record.arms if arm.is_fixed}
 
     def row(self, runs: Sequence[Pass], reference: Sequence[Pass]) -> Row:
         everything = [seen for run in runs for seen in run.observations]
@@ -131,14 +135,14 @@ class _Summarizer:
             token_gap=_percentiles(after.at - step.at for seen in done for step, after in pairwise(seen.steps)),
             host_gap=ratio(idle, sum(map(len, graphs.values()))),
             idle_share=ratio(idle, seconds),
-            decoding=self._decoding(done),
-            by_category={category: self._decoding(own) for category, own in by_category.items()},
+            decoding=self._decoding(runs[0], done),
+            by_category={category: self._decoding(runs[0], own) for category, own in by_category.items()},
             by_depth=by_depth,
             by_source=by_source,
             graphs={name: (len(own), sum(own)) for name, own in sorted(graphs.items())},
         )
 
-    def _decoding(self, done: Sequence[Observation]) -> Decoding:
+    def _decoding(self, run: Pass, done: Sequence[Observation]) -> Decoding:
         rounds = [step for seen in done for step in seen.steps[1:]]
         tokens, depths = sum(step.emitted for step in rounds), _acceptance(done)[0].values()
         return Decoding(
@@ -147,7 +151,15 @@ class _Summarizer:
             ratio(tokens, len(rounds)),
             Acceptance(*map(sum, zip(*(vars(depth).values() for depth in depths), strict=True))),
             ratio(sum(map(self._copyable_tokens, done)), sum(len(seen.token_ids) for seen in done)),
+            self._allowed(run.arm, rounds) if run.concurrency == 1 else None,
         )
+
+    def _allowed(self, arm: str, rounds: Sequence[Step]) -> float | None:
+        """A round with nothing to offer costs only the drafter's upkeep."""
+        if arm not in self._fixed or not {arm, ORDINARY.name, UPKEEP.name} <= self._bare.keys():
+            return None
+        seconds = sum(self._bare[arm if step.sources else UPKEEP.name] for step in rounds)
+        return ratio(sum(step.emitted for step in rounds) * self._bare[ORDINARY.name], seconds)
 
     def _copyable_tokens(self, seen: Observation) -> int:
         text = self._requests[seen.request].prompt_ids[-_COPY_MATCH:] + seen.token_ids

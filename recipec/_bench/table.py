@@ -44,6 +44,7 @@ def _conditions(record: Record) -> str:
         ("workload", f"{one_line(workload['name'])}, sha256 {workload['sha256'][:12]}"),
         ("requests", f"{len(record.requests)}, {'seeded' if record.seeded else 'unseeded'}"),
         ("prefix cache", "on, and empty at the start of each block" if record.prefix_cache else "off"),
+        ("turns", "by the round, each arm on an engine of its own" if record.interleaved else "by the block"),
         ("memory", f"{size(sum(engine['memory'].values()))}, with a context of {engine['context']:,} tokens"),
     ]
     return section(headline(record), rows)
@@ -90,12 +91,13 @@ def _speed_by_category(record: Record, rows: Sequence[Row]) -> str:
             *(name, own[0].requests, _number(own[0].copyable, ".0%"), _number(own[0].tokens_per_second, ",.1f")),
             *(_number(ratio(each.tokens_per_second, own[0].tokens_per_second)) for each in own[1:]),
             *(_number(own[rows.index(row)].against_best_fixed) for row in rated),
+            _number(max(filter(None, (each.allowed for each in own)), default=None)),
         ]
         for name, own in [*lines.items(), ("(all)", [row.decoding for row in rows])]
     )
     header = ["category", "requests", "copyable", *(row.arm for row in rows), *(f"{r.arm} / best fixed" for r in rated)]
     title = f"Decoding at concurrency {rows[0].concurrency}: tokens/s of {rows[0].arm}, and each other arm against it"
-    return section(title, body, header)
+    return section(title, body, [*header, "allowed"])
 
 
 def _acceptance(rows: Sequence[Row]) -> Iterator[str]:

@@ -7,13 +7,17 @@ from collections import Counter
 from contextlib import closing
 from dataclasses import replace
 from itertools import groupby, pairwise
+from types import SimpleNamespace
 
 import pytest
+from typer.testing import CliRunner
 
 import recipec as api
+from recipec._bench import loop, session
 from recipec._bench.arms import ORDINARY, Arm, arms_of
 from recipec._bench.engine import BenchEngine, _part_of
 from recipec._bench.workload import frozen_workload, read_workload
+from recipec.cli import app
 from recipec.runtime import loader
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.devices import local_target
@@ -149,6 +153,41 @@ def test_costs_are_measured_or_absent(benched):
     assert (" torch\n" in result.stderr) == (record["engine"]["device"] == "CPU")
 
 
+def test_a_fixed_arm_is_allowed_what_its_rounds_would_cost_bare(benched):
+    _, record, _ = benched
+    bare = {cost["arm"]: cost["bare"] for cost in record["rounds"] if cost["concurrency"] == 1}
+    allowed = {(row["arm"], row["concurrency"]): row["decoding"] for row in record["summary"]}
+    assert {key for key, own in allowed.items() if own["allowed"]} == {("fixed-1", 1), ("fixed-2", 1)}
+    steps = [
+        step
+        for run in record["passes"]
+        if (run["sampling"], run["arm"], run["concurrency"]) == ("temperature 0", "fixed-2", 1)
+        for seen in run["observations"]
+        for step in seen["steps"][1:]
+    ]
+    drafting = sum(bool(step[4]) for step in steps)
+    cost = (drafting * bare["fixed-2"] + (len(steps) - drafting) * bare["upkeep"]) / bare["ordinary"]
+    assert allowed["fixed-2", 1]["allowed"] == pytest.approx(sum(step[2] for step in steps) / cost)
+
+
+def test_interleaved_arms_keep_abreast_and_count_only_their_own_time(tmp_path, monkeypatch):
+    """On a clock that ticks once for each program that any engine runs."""
+    ticks, step = [], BenchEngine.step
+    monkeypatch.setattr(BenchEngine, "step", lambda engine: ticks.append(engine) or step(engine))
+    monkeypatch.setattr(loop, "time", SimpleNamespace(perf_counter=lambda: len(ticks)))
+    monkeypatch.setattr(session, "_INTERLEAVED_SWEEPS", 2)
+    (tmp_path / "w.jsonl").write_text('{"prompt": "abcabcab", "max_tokens": 12}\n{"prompt": "xy", "max_tokens": 9}')
+    flags = ["--device", "cpu", "--workload", tmp_path / "w.jsonl", "--temperature", 0, "--concurrency", 1]
+    command = ["bench", FROZEN, "--interleave", *flags, "--json", tmp_path / "out.json"]
+    assert CliRunner().invoke(app, list(map(str, command)), catch_exceptions=False).exit_code == 0
+    record = json.loads((tmp_path / "out.json").read_text())
+    assert len(set(ticks)) == len(record["passes"]) == 4
+    assert all(run["seconds"] == len(run["launches"]) for run in record["passes"])
+    assert {row["same_text"] for row in record["summary"]} == {2}
+    timed = ticks[-sum(len(run["launches"]) for run in record["passes"]) :]
+    assert max(len(list(own)) for _, own in groupby(timed)) <= 4  # a wide round's tokens, and a prefill
+
+
 def test_a_category_stays_text(benched):
     result, _, plot = benched
     shown = "<b>é & \\x1b[31m"
@@ -231,6 +270,7 @@ def test_an_interrupted_bench_keeps_what_it_saw(tmp_path):
         ('{"turns": ["a"]}', ["--json", "w.jsonl"], "w.jsonl would be overwritten"),
         ('{"turns": ["a"]}', ["--plot", "w.jsonl/plot.svg"], "plot.svg cannot be written"),
         ('{"turns": ["a"]}', ["--concurrency", 3], "format-1 has 2 at most"),
+        ('{"turns": ["a"]}', ["--interleave"], "--interleave needs a bundle of one rank on the CPU"),
     ],
 )
 def test_bad_input_is_refused_before_anything_runs(tmp_path, text, flags, message):
