@@ -1,4 +1,4 @@
-"""The commands for writing recipes: init, check, schema and tune."""
+"""The commands for recipes: compile, init, check, schema and tune."""
 
 import gc
 import json
@@ -6,18 +6,72 @@ import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 from typer import Argument, Option
 
 from recipec import _flags as flags
-from recipec.schema.errors import DeviceError, RecipeError
+from recipec._sources import REPORT_FLAG, report_to_parent
+from recipec.schema.errors import DeviceError, RecipecError, RecipeError
 
 _Target = Annotated[
     str | None,
     Option("--target", metavar="T", help="cpu, or sm_80 to sm_121. Default: this machine's; a GPU with --gpu-memory."),
 ]
+
+
+def compile(
+    source: flags.Recipe,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="DIR", help="The bundle's folder. Default: bundles/<name>.")
+    ] = None,
+    targets: Annotated[
+        list[str] | None,
+        Option("--target", metavar="T", help="cpu, or sm_80 to sm_121; may be repeated. Default: this machine's."),
+    ] = None,
+    overrides: flags.Overrides = None,
+    weights: Annotated[
+        bool, Option("--weights/--no-weights", help="Without them, the bundle can be validated but not run.")
+    ] = True,
+    draft_tokens: flags.DraftTokens = None,
+    no_mtp: flags.NoMtp = False,
+    adaptive: Annotated[
+        bool | None,
+        Option(
+            *flags.ADAPTIVE_NAMES,
+            help="The bundle's own policy: adaptive, or always the widest. Default: the recipe's.",
+            show_default=False,
+        ),
+    ] = None,
+    mtp_only: Annotated[bool, Option("--mtp-only", help="Leave out the graphs of ordinary decoding.")] = False,
+    speculative_token_capacity: Annotated[
+        int | None, Option(min=1, metavar="N", help="The most rows, batch x width, of a speculative graph.")
+    ] = None,
+    for_parent: Annotated[bool, Option(REPORT_FLAG, hidden=True)] = False,
+) -> None:
+    """Compile a recipe to a bundle, and print the bundle's folder."""
+    from recipec import api
+
+    try:
+        bundle = api.compile(
+            source,
+            output,
+            targets=targets,
+            overrides=overrides or (),
+            weights=weights,
+            draft_tokens=flags.draft_limit(draft_tokens, no_mtp),
+            adaptive=adaptive,
+            mtp_only=mtp_only,
+            speculative_token_capacity=speculative_token_capacity,
+        )
+    except RecipecError as error:
+        if not for_parent:
+            raise
+        report_to_parent(error)
+    else:
+        (report_to_parent if for_parent else print)(bundle)
 
 
 def init(

@@ -4,9 +4,8 @@ import itertools
 import operator
 import os
 from collections import deque
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from numbers import Integral, Real
 from pathlib import Path
 from typing import Any, Self
 
@@ -14,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from recipec._options import Device, engine_options
+from recipec._settings import check_settings
 from recipec._sources import bundle_for
 from recipec._validation import run_checks
 from recipec.runtime.bundle import Bundle
@@ -160,7 +160,7 @@ class Engine:
         their contents: they go at the head of a chat's last user turn, or at the image tokens of any other prompt.
         """
         self._open_runtime()
-        _check_settings(
+        check_settings(
             stop=stop, structured_outputs=structured_outputs, chat_template_kwargs=chat_template_kwargs, **sampling
         )
         prepared = self._prepared(prompt, chat_template_kwargs or {}, _attachments(images))
@@ -273,37 +273,3 @@ def _attachments(images: object) -> list[Attached]:
         Attached(image, f"images[{index}]") if isinstance(image, bytes) else Attached(Path(image), os.fspath(image))
         for index, image in enumerate(images)
     ]
-
-
-def _holds(value: object, kind: type) -> bool:
-    try:
-        return isinstance(value, Collection) and all(isinstance(item, kind) for item in value)
-    except TypeError:  # an array of no dimensions
-        return False
-
-
-_Form = tuple[str, Callable[[Any], bool]]
-_WHOLE: _Form = "a whole number", lambda value: isinstance(value, Integral) and not isinstance(value, bool)
-_NUMBER: _Form = "a number", lambda value: isinstance(value, Real)
-_OPTIONS: _Form = "a mapping with string keys", lambda value: isinstance(value, Mapping) and _holds(value, str)
-_SETTINGS: dict[str, _Form] = {
-    **dict.fromkeys(("max_tokens", "min_tokens", "top_k", "seed", "logprobs", "prompt_logprobs"), _WHOLE),
-    **dict.fromkeys(("temperature", "top_p", "min_p"), _NUMBER),
-    **dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), _NUMBER),
-    **dict.fromkeys(("structured_outputs", "chat_template_kwargs"), _OPTIONS),
-    "ignore_eos": ("True or False", lambda value: isinstance(value, bool)),
-    "logit_bias": ("a mapping of token ids to numbers", lambda value: isinstance(value, Mapping)),
-    "stop": ("a string or a list of strings", lambda value: isinstance(value, Sequence) and _holds(value, str)),
-    "stop_token_ids": ("a list of token ids", lambda value: _holds(value, Integral)),
-}
-
-
-def _check_settings(**settings: object) -> None:
-    """Names and types only: the runtime checks the ranges."""
-    for name, value in settings.items():
-        if name not in _SETTINGS:
-            message = f"{name} is not a setting; the settings are {', '.join(sorted(_SETTINGS))}"
-            raise RequestError(message, name, "unsupported_parameter")
-        form, fits = _SETTINGS[name]
-        if value is not None and not fits(value):
-            raise RequestError(f"{name} must be {form}", name)

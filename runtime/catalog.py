@@ -49,13 +49,8 @@ def select_catalog(manifest: Manifest, options: Options) -> Catalog:
     unused = ("fill",) if options.prefix_cache else ("fill", "snapshot", "restore", "resume")
     entries = sorted(
         (entry for entry in manifest.catalog if entry.speculation in (None, speculative) and entry.kind not in unused),
-        key=lambda entry: (
-            entry.batch,
-            entry.width,
-            not entry.rows,
-            entry.rows,
-            entry.draws,
-        ),  # the fullest of a width last
+        # The fullest of a width comes last.
+        key=lambda entry: (entry.batch, entry.width, not entry.rows, entry.rows, entry.draws),
     )
     widest = MAX_WIDTH if options.draft_tokens is None else options.draft_tokens + 1
     rounds = [entry for entry in entries if entry.is_round and entry.width <= widest]

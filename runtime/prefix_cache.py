@@ -47,9 +47,8 @@ class PrefixCache:
         self._pool = pool
         self._free_blocks = list(snapshot_blocks)
         self._root = _Node(None, (), -1)
-        self._by_age: OrderedDict[_Node, None] = (
-            OrderedDict()
-        )  # the least recently used first; a child before its parent
+        # The least recently used first, and a child before its parent.
+        self._by_age: OrderedDict[_Node, None] = OrderedDict()
         self._snapshots: OrderedDict[_Node, None] = OrderedDict()
 
     def find(self, prompt: Sequence[int]) -> Hit:

@@ -19,14 +19,14 @@ from recipec.schema.program import Phase, Program
 _PHASES = get_args(Phase)
 
 
-def validate_bundle(path: Path) -> list[str]:
+def validate_bundle(path: Path, hash_weights: bool = True) -> list[str]:
     """One line for each fault, each naming its file. Empty if the bundle is sound."""
-    return [fault for faults in faults_by_file(path).values() for fault in faults]
+    return [fault for faults in faults_by_file(path, hash_weights).values() for fault in faults]
 
 
 def refuse_unsound(bundle: Bundle) -> None:
     """Every check but the weights' hashes."""
-    if faults := [fault for own in faults_by_file(bundle.folder, hash_weights=False).values() for fault in own]:
+    if faults := validate_bundle(bundle.folder, hash_weights=False):
         raise BundleError(f"{faults[0]}; {REMEDY}" + (" (`recipec validate` lists more faults)" if faults[1:] else ""))
 
 

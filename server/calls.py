@@ -5,10 +5,10 @@ A verdict other than `Unfinished` never changes as the text grows, which makes p
 
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
+from recipec.server.call_values import DECODER, decoded, typed
 from recipec.server.tools import (
     ARGUMENTS_MARKER,
     CALL_ID_MARKER,
@@ -17,7 +17,6 @@ from recipec.server.tools import (
     INVOKE_CLOSER,
     INVOKE_OPENER,
     KEY_OPENER,
-    Tool,
     ToolUse,
 )
 
@@ -34,17 +33,6 @@ _ARGUMENT = re.compile(
 )
 _FIRST_KEY = re.compile(r'\{\s*"([^"]*)"')
 _CALL_KEYS = ("name", "type", "parameters", "arguments")
-_PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
-_JSON_TYPES: dict[type, set[str]] = {
-    type(None): {"null"},
-    bool: {"boolean"},
-    int: {"integer", "number"},
-    float: {"integer", "number"},
-    str: {"string"},
-    list: {"array"},
-    dict: {"object"},
-}
-_MAX_SCHEMA_NODES = 64  # looked at to find one parameter's types; references may form a cycle
 
 
 @dataclass(frozen=True)
@@ -98,18 +86,11 @@ def read_bare_call(text: str, use: ToolUse) -> tuple[list[Call], str]:
     return [call], rest
 
 
-def _refuse_constant(name: str) -> NoReturn:
-    raise ValueError(f"{name} is not JSON")
-
-
-_DECODER = json.JSONDecoder(strict=False, parse_constant=_refuse_constant)  # models put raw newlines in strings
-
-
 def _leading_json(text: str) -> tuple[Any, str]:
     if text[:1] not in ("", "{", "["):
         raise NotACall
     try:
-        value, end = _DECODER.raw_decode(text)
+        value, end = DECODER.raw_decode(text)
     except (ValueError, RecursionError):
         raise Unfinished from None
     return value, text[end:]
@@ -155,7 +136,7 @@ def _xml_call(text: str, use: ToolUse, last: bool) -> tuple[list[Call], str]:
     body = re.sub(r"</parameter>\s*\Z", "", text[:end])
     _, *fields = _PARAMETER.split(body)
     arguments = {
-        key.strip(): _typed(value.removeprefix("\n").removesuffix("\n"), _types(use.tools.get(name), key.strip()))
+        key.strip(): typed(value.removeprefix("\n").removesuffix("\n"), use.tools.get(name), key.strip())
         for key, value in zip(fields[::2], fields[1::2], strict=True)
     }
     return [_call(name, arguments)], text[end + len(_FUNCTION_CLOSER) :]
@@ -167,7 +148,7 @@ def _pairs_call(name: str, text: str, use: ToolUse, last: bool) -> tuple[list[Ca
     pair = re.compile(rf"{_PAIR}(?={KEY_OPENER}|{re.escape(closer)}{'|$' * last})")
     while found := pair.match(text):
         key, text = found[1].strip(), text[found.end() :]
-        arguments[key] = _typed(found[2], _types(use.tools.get(name), key))
+        arguments[key] = typed(found[2], use.tools.get(name), key)
     if text.startswith(closer) or (last and arguments and not text):
         return [_call(name, arguments)], text
     raise Unfinished if KEY_OPENER.startswith(text[: len(KEY_OPENER)]) or closer.startswith(text) else NotACall
@@ -195,47 +176,8 @@ def _invocation(text: str) -> tuple[Call, str]:
     text = text[header.end() :]
     arguments, text = _leading_json(text) if text.startswith("{") else ({}, text)
     while found := _ARGUMENT.match(text := text.lstrip()):
-        arguments[found[1]], text = found[3] if found[2] == "true" else _decoded(found[3]), text[found.end() :]
+        arguments[found[1]], text = found[3] if found[2] == "true" else decoded(found[3]), text[found.end() :]
     if text.startswith(INVOKE_CLOSER):
         return _call(header[1], arguments), text.removeprefix(INVOKE_CLOSER)
     in_argument = _ARGUMENT_OPENER.startswith(text[: len(_ARGUMENT_OPENER)])
     raise Unfinished if in_argument or INVOKE_CLOSER.startswith(text) else NotACall
-
-
-def _decoded(text: str) -> object:
-    """The value that the text spells, or else the text itself."""
-    try:
-        return _DECODER.decode(_PYTHON_SPELLINGS.get(text.strip(), text))
-    except (ValueError, RecursionError):
-        return text
-
-
-def _typed(text: str, types: set[str]) -> object:
-    """The value that the text spells, if its type is one of these or none is known. Otherwise the text itself."""
-    value = _decoded(text)
-    return value if not isinstance(value, str) and (not types or types & _JSON_TYPES[type(value)]) else text
-
-
-def _types(tool: Tool | None, parameter: str) -> set[str]:
-    """The schema has not been validated, so any part of it may have any shape."""
-    root = tool.parameters if tool else {}
-    pending, types = [_at(root, ["properties", parameter])], set[str]()
-    for _ in range(_MAX_SCHEMA_NODES):
-        if pending and isinstance(schema := pending.pop(), Mapping):
-            types.update(name for name in _listed(schema.get("type", [])) if isinstance(name, str))
-            for value in _listed(schema.get("enum", [])) + ([schema["const"]] if "const" in schema else []):
-                types |= _JSON_TYPES[type(value)]
-            pending += [option for key in ("anyOf", "oneOf", "allOf") for option in _listed(schema.get(key, []))]
-            if isinstance(reference := schema.get("$ref"), str):
-                pending.append(_at(root, reference.split("/")[1:]))
-    return types
-
-
-def _at(schema: object, path: list[str]) -> object:
-    for key in path:
-        schema = schema.get(key) if isinstance(schema, Mapping) else None
-    return schema
-
-
-def _listed(value: object) -> list[Any]:
-    return value if isinstance(value, list) else [value]
