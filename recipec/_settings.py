@@ -23,6 +23,7 @@ _SETTINGS: dict[str, _Form] = {
     **dict.fromkeys(("temperature", "top_p", "min_p"), _NUMBER),
     **dict.fromkeys(("repetition_penalty", "presence_penalty", "frequency_penalty"), _NUMBER),
     **dict.fromkeys(("structured_outputs", "chat_template_kwargs"), _OPTIONS),
+    "cache_salt": ("a string", lambda value: isinstance(value, str)),
     "ignore_eos": ("True or False", lambda value: isinstance(value, bool)),
     "logit_bias": ("a mapping of token ids to numbers", lambda value: isinstance(value, Mapping)),
     "stop": ("a string or a list of strings", lambda value: isinstance(value, Sequence) and _holds(value, str)),

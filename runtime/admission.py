@@ -31,6 +31,7 @@ _WHOLE_RANGES = {
 }
 _OPTIONAL = ("max_tokens", "seed", "logprobs", "prompt_logprobs")
 _MAX_BIAS = 100
+_MAX_SALT_CHARACTERS = 1024  # the engine's thread hashes it for each answer
 
 
 def check_request(prompt: Sequence[int], sampling: Sampling, started: Started) -> None:
@@ -60,9 +61,10 @@ def check_request(prompt: Sequence[int], sampling: Sampling, started: Started) -
             raise RequestError(f"{name} is {value!r}; it must be a whole number{bound}", name)
     if sampling.max_tokens is not None and sampling.min_tokens > sampling.max_tokens:
         raise RequestError(f"min_tokens is {sampling.min_tokens}, above max_tokens {sampling.max_tokens}", "min_tokens")
-    stops = len(stop_tokens(sampling, started))
-    if stops > min(MAX_STOP_TOKENS, started.vocabulary - 1):
-        limit = min(MAX_STOP_TOKENS, started.vocabulary - 1)
+    if sampling.cache_salt is not None and not 0 < len(sampling.cache_salt) <= _MAX_SALT_CHARACTERS:
+        raise RequestError(f"cache_salt must have 1 to {_MAX_SALT_CHARACTERS} characters", "cache_salt")
+    stops, limit = len(stop_tokens(sampling, started)), min(MAX_STOP_TOKENS, started.vocabulary - 1)
+    if stops > limit:
         raise RequestError(f"there are {stops} stop tokens, EOS included; the limit is {limit}", "stop_token_ids")
 
 

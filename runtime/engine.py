@@ -11,7 +11,7 @@ from recipec.runtime.catalog import Catalog, select_catalog
 from recipec.runtime.controller import Adaptive, Controller, FixedWidth, Outcome
 from recipec.runtime.frame import Frame, drafts_of, tokens_of
 from recipec.runtime.history import History
-from recipec.runtime.job import Job, philox_key
+from recipec.runtime.job import Job, philox_key, salt_hash
 from recipec.runtime.loader import load
 from recipec.runtime.messages import Command, Emitted, Event, FinishReason, Options, Refused, Status, Submit
 from recipec.runtime.pages import PagePool
@@ -135,6 +135,7 @@ class Engine:
             sampling=sampling,
             max_tokens=min(sampling.max_tokens or room, room),
             key=philox_key(*entropy),
+            salt=salt_hash(sampling.cache_salt),
             provisional=submit.provisional,
             constraint=self._grammar_builder.submit(submit.constraint) if submit.constraint else None,
             marks=submit.marks,
@@ -157,7 +158,7 @@ class Engine:
         self._scheduler.release(job, publish=kept)
         if self._history:
             if job.provisional:
-                self._history.extend(job.id, job.text[job.prompt : kept])
+                self._history.under(job.salt).extend(job.id, job.text[job.prompt : kept])
             self._history.end(job.id)
         del self._jobs[job.id]
 
@@ -254,7 +255,7 @@ class Engine:
     def _emit(self, job: Job, event: Emitted) -> None:
         self._events.append(event)
         if self._history and not job.provisional:
-            self._history.extend(job.id, event.tokens)
+            self._history.under(job.salt).extend(job.id, event.tokens)
         if event.finish_reason and job.provisional:
             self._finish(job)  # it keeps its pages until its sender says how much of the output counts
         elif event.finish_reason:
@@ -268,7 +269,7 @@ class Engine:
     def _next_match(self, job: Job, done: list[int]) -> int:
         """For a copy drafter, the longer of the request's own match and that in shared history."""
         own = done[Completion.NEXT_MATCH]
-        found = self._history.find(job.text) if self._history and own >= 0 else None
+        found = self._history.under(job.salt).find(job.text) if self._history and own >= 0 else None
         return max(own, found.match) if found else own
 
 

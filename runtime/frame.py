@@ -35,7 +35,7 @@ class Frame:
         for task in work.tasks:
             order, job = orders[task.lane], task.job
             order[: Order.SPARE + 1] = task.slot, job.generation, task.inputs, task.spare
-            if history and work.entry.is_round and (found := history.find(job.text)):
+            if history and work.entry.is_round and (found := history.under(job.salt).find(job.text)):
                 order[Order.HISTORY_COUNT : Order.HISTORY_MATCH + 1] = len(found.tokens), len(job.text), found.match
                 order[Order.HISTORY : Order.HISTORY + len(found.tokens)] = found.tokens
 

@@ -1,7 +1,10 @@
-"""A ring of what all requests have recently generated, from which any of them can draft."""
+"""A ring of what all requests have recently generated, from which any with the same salt can draft."""
 
+import copy
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from recipec.schema.records import HISTORY_TOKENS
 
@@ -18,23 +21,31 @@ class Continuation:
 @dataclass(slots=True, eq=False)
 class _Entry:
     token: int
-    keys: list[tuple[int, ...]]  # the n-grams of its own response that it followed
+    keys: list[tuple[int, ...]]  # the n-grams of its own response that it followed, each after the salt
     following: "_Entry | None" = None  # in its own response, however others were interleaved with it
 
 
 class History:
     def __init__(self, size: int = RING_TOKENS) -> None:
         self._ring: list[_Entry | None] = [None] * size
-        self._added = 0
-        self._latest: dict[tuple[int, ...], _Entry] = {}  # by n-gram: what followed its most recent occurrence
-        self._tails: dict[
-            int, tuple[tuple[int, ...], _Entry | None]
-        ] = {}  # by open response: its last tokens and entry
+        self._places = itertools.count()
+        self._salt = 0
+        self._latest: dict[tuple[int, ...], _Entry] = {}  # by key: what followed its most recent occurrence
+        # By open response: its last tokens and entry.
+        self._tails: dict[int, tuple[tuple[int, ...], _Entry | None]] = {}
+
+    def under(self, salt: int) -> Self:
+        """A view that finds only what was added under this salt. All share one ring, however many salts there are."""
+        if salt == self._salt:
+            return self
+        view = copy.copy(self)
+        view._salt = salt
+        return view
 
     def extend(self, response: int, tokens: Sequence[int]) -> None:
         recent, last = self._tails.get(response, ((), None))
         for token in tokens:
-            entry = _Entry(token, [recent[-length:] for length in MATCH_LENGTHS if len(recent) >= length])
+            entry = _Entry(token, [self._key(recent, length) for length in MATCH_LENGTHS if len(recent) >= length])
             self._overwrite_oldest(entry)
             self._latest.update(dict.fromkeys(entry.keys, entry))
             if last:
@@ -48,7 +59,7 @@ class History:
     def find(self, text: Sequence[int]) -> Continuation | None:
         """What followed the text's ending before. The text may be a prompt: looking adds nothing to the ring."""
         for length in MATCH_LENGTHS:
-            if len(text) >= length and (entry := self._latest.get(tuple(text[-length:]))):
+            if len(text) >= length and (entry := self._latest.get(self._key(text, length))):
                 tokens: list[int] = []
                 while entry and len(tokens) < HISTORY_TOKENS:
                     tokens.append(entry.token)
@@ -56,11 +67,13 @@ class History:
                 return Continuation(length, tokens)
         return None
 
+    def _key(self, text: Sequence[int], length: int) -> tuple[int, ...]:
+        return self._salt, *text[-length:]
+
     def _overwrite_oldest(self, entry: _Entry) -> None:
-        place = self._added % len(self._ring)
+        place = next(self._places) % len(self._ring)
         if oldest := self._ring[place]:
             for key in oldest.keys:
                 if self._latest.get(key) is oldest:
                     del self._latest[key]
         self._ring[place] = entry
-        self._added += 1

@@ -20,6 +20,7 @@ class Job:
     sampling: Sampling
     max_tokens: int  # clipped to the context
     key: tuple[int, int]
+    salt: int = 0  # the hash of its cache salt; 0: it has none
     provisional: bool = False
     constraint: Future[Constraint] | None = None
     marks: tuple[int, ...] = ()
@@ -49,10 +50,13 @@ class Job:
 
     @property
     def keys(self) -> list[int]:
-        """The text as the prefix cache knows it. All that follows an image lies under the key at its first token."""
-        keys = self.text.copy() if self.pictures else self.text
+        """The text as the prefix cache knows it. Entries form a tree, so one changed key sets apart all after it."""
+        if not self.pictures and not self.salt:
+            return self.text
+        keys = self.text.copy()
         for picture in self.pictures:
             keys[picture.start] = picture.key
+        keys[0] ^= self.salt
         return keys
 
     @property
@@ -69,3 +73,7 @@ class Job:
 def philox_key(*entropy: object) -> tuple[int, int]:
     low, high = np.frombuffer(hashlib.sha256(" ".join(map(str, entropy)).encode()).digest()[:8], "<i4").tolist()
     return low, high
+
+
+def salt_hash(salt: str | None) -> int:
+    return 0 if salt is None else int.from_bytes(hashlib.sha256(salt.encode(errors="surrogatepass")).digest())

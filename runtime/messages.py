@@ -44,6 +44,7 @@ class Sampling:
     stop_token_ids: tuple[int, ...] = ()
     logprobs: int | None = None  # alternatives to report beside each emitted token; None: no logprobs
     prompt_logprobs: int | None = None  # the same for the prompt, which then cannot come from the prefix cache
+    cache_salt: str | None = field(default=None, repr=False)  # only equal salts share the prefix cache and the history
 
 
 @dataclass(frozen=True)

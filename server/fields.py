@@ -57,6 +57,7 @@ class GenerationBody(Body):
     seed: _Whole | None = None
     ignore_eos: bool | None = None
     stop_token_ids: _List[_Whole] | None = None
+    cache_salt: str | None = None
 
     stop: str | _List[str] | None = Field(None, description="a string or a list of strings")
     n: _Whole = Field(1, ge=1, le=MAX_CHOICES)

@@ -46,7 +46,6 @@ _REFUSED: dict[str, tuple[object, ...]] = {
 }
 _HARMLESS = frozenset(
     {
-        "cache_salt",
         "metadata",
         "parallel_tool_calls",
         "prediction",

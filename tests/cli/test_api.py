@@ -76,6 +76,18 @@ def test_the_cache_and_history_flags_reach_the_engine(text_bundle, on):
     assert (again.cached_tokens > 0, len(again.rounds) < len(first.rounds)) == (on, on)
 
 
+@pytest.mark.parametrize("stop", [None, "never written"])
+def test_only_equal_salts_share_the_cache_and_the_history(text_bundle, stop):
+    settings = {"max_tokens": 30, "ignore_eos": True, "stop": stop}
+    with recipec.load(text_bundle, device="cpu", adaptive=False, history_drafts=True) as engine:
+        answers = [engine.generate(range(3, 103), cache_salt=salt, **settings) for salt in ("a", None, "b", "a")]
+    first, unsalted, other, same = answers
+    assert [answer.cached_tokens for answer in answers] == [0, 0, 0, 100]
+    assert first.rounds == unsalted.rounds == other.rounds
+    assert same.token_ids == first.token_ids
+    assert len(same.rounds) < len(first.rounds)
+
+
 def test_a_bad_request_is_raised_by_the_call(engine):
     with pytest.raises(recipec.RequestError) as caught:
         engine.stream("a" * engine.context)
@@ -99,6 +111,7 @@ def test_a_bad_request_is_raised_by_the_call(engine):
         ("stop_token_ids", [[3]]),
         ("structured_outputs", "json"),
         ("chat_template_kwargs", ["a"]),
+        ("cache_salt", 3),
         ("prompt", None),
         ("prompt", 5),
     ],

@@ -15,6 +15,16 @@ def test_eight_tokens_beat_four_and_then_the_latest_wins():
     assert history.find([5, 6, 7]) is None
 
 
+def test_salts_share_the_rings_room_and_none_of_its_text():
+    history = History(size=10)
+    history.under(1).extend(0, [1, 2, 3, 4, 100])
+    history.under(2).extend(1, [1, 2, 3, 4, 200])
+    assert [history.under(salt).find([1, 2, 3, 4]).tokens for salt in (1, 2)] == [[100], [200]]
+    assert history.find([1, 2, 3, 4]) is None
+    history.under(3).extend(2, [9] * 5)
+    assert [bool(history.under(salt).find([1, 2, 3, 4])) for salt in (1, 2)] == [False, True]
+
+
 @pytest.mark.parametrize("seed", range(5))
 def test_it_agrees_with_a_plain_search_under_interleaving_and_overwriting(seed):
     rng, size = random.Random(seed), 60

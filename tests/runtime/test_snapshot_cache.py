@@ -95,6 +95,18 @@ def test_a_spare_is_not_shared_while_the_drafter_lags_behind_it():
         assert {ask(engine, prompt + ask(engine, prompt, 5).tokens).cached for prompt in prompts} == {60, 64}
 
 
+@pytest.mark.parametrize("length", [1, 30, 200])
+def test_each_salt_has_snapshots_of_its_own(length):
+    prompt = text(length)
+    answered = prompt + continuation(prompt, 100)
+    with running() as engine:
+        for salt in ("a", None, "b"):
+            sampling = Sampling(max_tokens=100, cache_salt=salt)
+            answers = [generate(engine, [(given, sampling)])[0] for given in (prompt, prompt, answered)]
+            assert [answer.cached for answer in answers] == [0, length, len(answered) // PAGE_TOKENS * PAGE_TOKENS]
+            assert answers[2].tokens == continuation(answered, 100)
+
+
 def test_a_preempted_request_keeps_its_spare():
     with running(pages=9) as engine:
         _, second = generate(engine, [(text(200), Sampling(max_tokens=180)), (text(60, 1), Sampling(max_tokens=190))])

@@ -204,6 +204,11 @@ def test_a_stop_string_cuts_the_logprobs_too(server):
     assert (choice.text, choice.logprobs.tokens) == ("", ["d"] * 7)
 
 
+def test_a_salt_divides_the_prefix_cache(server):
+    usages = [server.chat(HELLO, max_tokens=1, cache_salt=salt).usage for salt in ("one", "two", "one")]
+    assert [usage.prompt_tokens_details.cached_tokens for usage in usages] == [0, 0, usages[0].prompt_tokens]
+
+
 def test_idle_fields_pass_and_unknown_ones_are_logged_once(server):
     idle = {"logprobs": False, "tools": [], "response_format": {"type": "text"}, "user": "u", "n": None, "stop": None}
     for _ in range(2):
@@ -244,6 +249,8 @@ def test_idle_fields_pass_and_unknown_ones_are_logged_once(server):
                 ("n", 7),
                 ("stop", [""]),
                 ("stop", 3),
+                ("cache_salt", ""),
+                ("cache_salt", "a" * 1025),
                 ("logit_bias", {"x": 1}),
                 ("logit_bias", {"259": 1}),
                 ("stop_token_ids", [10**30]),
