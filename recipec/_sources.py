@@ -27,6 +27,8 @@ def bundle_for(source: str | os.PathLike[str], device: str, overrides: Sequence[
         exists = path.exists()
     except OSError as error:
         raise errors.BundleError(f"{name} cannot be read: {error.strerror}") from None
+    if not exists and _names_only_a_bundle(name):
+        raise errors.BundleError(f"{name} does not exist; did you mean bundles/{name}?")
     if not exists and not _may_be_hub_id(name):
         raise errors.BundleError(f"{name} does not exist; give a bundle, a recipe, a checkpoint folder or a Hub id")
     return _compile_in_child(str(path) if exists else name, device, overrides)
@@ -36,6 +38,12 @@ def report_to_parent(outcome: Path | errors.RecipecError) -> None:
     """The child's side: a last line on standard output, from which the parent raises an error as itself."""
     error = next((kind.__name__ for kind in type(outcome).__mro__ if kind.__module__ == errors.__name__), None)
     print("\n" + json.dumps({"error": error, "text": str(outcome)}))
+
+
+def _names_only_a_bundle(name: str) -> bool:
+    """A shipped recipe may have the name of its bundle, and is then meant."""
+    shipped = Path(__file__).with_name("recipes") / f"{name}.yaml"
+    return "/" not in name and os.path.lexists(f"bundles/{name}") and not shipped.exists()
 
 
 def _may_be_hub_id(name: str) -> bool:

@@ -205,6 +205,8 @@ class Engine:
         if isinstance(prompt, str):
             return self._text.plain_prompt(prompt, context=self.context, images=images)
         wrong = RequestError("the prompt must be a string, token ids or chat messages", "prompt")
+        if isinstance(prompt, bytes | bytearray):  # these would pass for token ids
+            raise wrong
         try:
             iterator = iter(prompt)
         except TypeError:

@@ -5,15 +5,17 @@ import logging
 import os
 import signal
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
+from typer.core import TyperCommand
 
 from recipec import _bundle_commands as bundles
 from recipec import _engine_commands as engines
 from recipec import _recipe_commands as recipes
 from recipec._bench.command import bench
+from recipec._vllm_flags import advice_on
 from recipec.schema.errors import RecipecError, RecipeError
 
 _ONLY_FOR_COMPILING = ("huggingface_hub", "rich", "safetensors", "torch", "yaml")
@@ -63,9 +65,17 @@ def _commands(
     """A compiler and runtime for speculative LLM decoding."""
 
 
+class _Serve(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if advice := advice_on(args):
+            ctx.fail("\n       ".join(advice))  # aligned under the first line, which follows "Error: "
+        return super().parse_args(ctx, args)
+
+
 app.command()(recipes.compile)
 app.command()(engines.run)
 app.command(
+    cls=_Serve,
     context_settings={"auto_envvar_prefix": "RECIPEC"},
     epilog="A variable can stand for each flag: RECIPEC_PORT for --port, and so on.",
 )(engines.serve)

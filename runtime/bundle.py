@@ -16,6 +16,7 @@ from recipec.schema.program import Program
 from recipec.schema.shards import StoredTensor, read_header
 
 REMEDY = "copy the bundle again, or compile its recipe again"
+_WRONG_PATH_REMEDY = "give the folder that `recipec compile` prints, such as bundles/NAME"
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Bundle:
     @classmethod
     def open(cls, path: Path) -> "Bundle":
         """Checks the manifest, and that every file is there at its size. Reads no other file."""
-        with _remedied():
+        with _remedied(REMEDY if os.path.lexists(path / MANIFEST_FILE) else _WRONG_PATH_REMEDY):
             bundle = cls(path, read_manifest(path))
             _refuse(path / MANIFEST_FILE, manifest_faults(bundle.manifest))
             for relative in bundle.manifest.files:
@@ -127,10 +128,10 @@ def _reading(path: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _remedied() -> Iterator[None]:
+def _remedied(remedy: str = REMEDY) -> Iterator[None]:
     try:
         yield
     except BundleError as error:
         if str(error).endswith("recipe again"):  # a version mismatch brings its own remedy
             raise
-        raise BundleError(f"{error}; {REMEDY}") from None
+        raise BundleError(f"{error}; {remedy}") from None

@@ -35,7 +35,8 @@ def read_manifest(folder: Path) -> Manifest:
             raise BundleError(f"{path} is not a regular file")
         fields = json.loads(path.read_bytes())
     except (FileNotFoundError, NotADirectoryError):
-        raise BundleError(f"{folder} is not a bundle: it has no {MANIFEST_FILE}") from None
+        found = f"has no {MANIFEST_FILE}" if folder.is_dir() else "is a file" if folder.exists() else "does not exist"
+        raise BundleError(f"{folder} is not a bundle: it {found}") from None
     except OSError as error:
         raise BundleError(f"{path} cannot be read: {error.strerror}") from None
     except (ValueError, RecursionError) as error:

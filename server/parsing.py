@@ -29,6 +29,7 @@ _REFUSED: dict[str, tuple[object, ...]] = {
     "include_stop_str_in_output": (False,),
     "length_penalty": (1,),
     "logits_processors": ([],),
+    "mm_processor_kwargs": ({},),
     "modalities": (["text"],),
     "prompt_embeds": (),
     "prompt_logprobs": (),
@@ -43,6 +44,18 @@ _REFUSED: dict[str, tuple[object, ...]] = {
     "use_beam_search": (False,),
     "verbosity": ("medium",),
     "web_search_options": (),
+}
+_IN_ITS_PLACE = {
+    "function_call": "tool_choice",
+    "functions": "tools",
+    "guided_choice": "structured_outputs.choice",
+    "guided_grammar": "structured_outputs.grammar",
+    "guided_json": "structured_outputs.json",
+    "guided_regex": "structured_outputs.regex",
+    "prompt_logprobs": "echo with logprobs, on /v1/completions",
+    "return_tokens_as_token_ids": "return_token_ids",
+    "tool_choice": "/v1/chat/completions",
+    "tools": "/v1/chat/completions",
 }
 _HARMLESS = frozenset(
     {
@@ -97,7 +110,8 @@ def parse_body(kind: type[B], data: bytes) -> B:
 
 
 def unsupported(name: str) -> RequestError:
-    return RequestError(f"{name} is not supported; leave it out", name, "unsupported_parameter")
+    remedy = f"use {_IN_ITS_PLACE[name]}" if name in _IN_ITS_PLACE else "leave it out"
+    return RequestError(f"{name} is not supported; {remedy}", name, "unsupported_parameter")
 
 
 def _log_once(name: str) -> None:

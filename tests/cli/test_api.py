@@ -114,6 +114,7 @@ def test_a_bad_request_is_raised_by_the_call(engine):
         ("cache_salt", 3),
         ("prompt", None),
         ("prompt", 5),
+        ("prompt", b"text"),
     ],
 )
 def test_an_unknown_or_mistyped_setting_is_refused_by_name(engine, name, value):

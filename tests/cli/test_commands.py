@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -7,7 +8,8 @@ import pytest
 
 from recipec import RecipecError
 from recipec._options import engine_options
-from tests.cli.harness import recipec
+from recipec._vllm_flags import ADVICE
+from tests.cli.harness import ROOT, recipec
 from tests.server.harness import RECIPEC, tiny_recipe
 
 
@@ -105,6 +107,25 @@ def test_bad_input_gets_one_message(text_bundle, tmp_path, words, message):
     assert result.stdout == ""
     assert result.stderr.count("error: ") == 1
     assert message in result.stderr
+
+
+def test_a_bundles_bare_name_is_pointed_to_its_folder(text_bundle, tmp_path):
+    (tmp_path / "bundles").mkdir()
+    (tmp_path / "bundles/tiny").symlink_to(text_bundle)
+    assert "did you mean bundles/tiny?" in recipec("run", "tiny", "a", status=1, cwd=tmp_path).stderr
+
+
+def test_each_of_vllms_flags_is_answered_with_what_to_use():
+    words = ["--max_model_len=8", "-tp", 2, "--port", 0, "--enable-auto-tool-choice"]
+    lines = recipec("serve", "model", *words, status=2).stderr.splitlines()[-3:]
+    for line, advice in zip(lines, ["capacities.context=N", "parallel.tensor=N", "leave it out"], strict=True):
+        assert advice in line
+
+
+def test_the_docs_list_the_same_flags_of_vllm():
+    section = (ROOT / "docs/serving.md").read_text().partition("## Coming from vLLM")[2].partition("\n## ")[0]
+    first_cells = "".join(re.findall(r"^\|(.*?)\|", section, re.MULTILINE))
+    assert set(re.findall(r"`(-[\w-]+)", first_cells)) == set(ADVICE)
 
 
 @pytest.mark.parametrize(("given", "meant"), [("24GB", 24e9), ("20GiB", 20 * 2**30), ("1.5 gb", 1.5e9), ("0.9", 0.9)])

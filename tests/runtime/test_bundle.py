@@ -34,8 +34,9 @@ def test_what_would_crash_a_device_is_refused(tmp_path: Path, message: str) -> N
 
 
 def test_what_is_not_a_bundle_is_refused(folder: Path) -> None:
-    for path in (folder.parent, folder / "nowhere", folder / SHARD):
-        with pytest.raises(BundleError, match="is not a bundle"):
+    cases = {folder.parent: "has no manifest.json", folder / "nowhere": "does not exist", folder / SHARD: "is a file"}
+    for path, found in cases.items():
+        with pytest.raises(BundleError, match=f"is not a bundle: it {found}; give the folder"):
             Bundle.open(path)
 
 
