@@ -21,7 +21,7 @@ def validate(
     ] = None,
     overrides: flags.Overrides = None,
     replay: Annotated[
-        bool, Option("--replay", help="Also run every graph, and hold speculation against ordinary decoding.")
+        bool, Option("--replay", help="Also run every graph, and compare speculation with ordinary decoding.")
     ] = False,
     device: Annotated[
         str,
