@@ -11,7 +11,6 @@ from recipec.compiler.models.shapes import AttentionShape, LatentShape
 from recipec.ops.registry import OpFunction
 from recipec.schema import records
 from recipec.schema.buffers import PAGE_TOKENS, Buffer
-from recipec.schema.errors import CheckpointError
 
 Options = dict[str, Buffer | float | None]
 
@@ -51,10 +50,6 @@ def attention(
 
 def store_heads(layer: Blocks, projected: Buffer, angles: Buffer, shape: AttentionShape, eps: float) -> Buffer:
     """Caches keys and values, and returns the queries. Norms each head if the model has `q_norm` and `k_norm`."""
-    if angles.shape[1] > shape.head_size:
-        raise CheckpointError(
-            f"the attention heads have {shape.head_size} dimensions, but RoPE turns {angles.shape[1]}"
-        )
     graph, rows = layer.graph, layer.rows
     queries = layer.scratch("queries", shape.heads * shape.head_size)
     operands = {"queries": queries, "cache": _cache(layer, shape)} | _paging(layer)

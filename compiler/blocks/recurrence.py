@@ -6,7 +6,6 @@ from recipec.compiler.blocks.rings import lane_groups, ring
 from recipec.compiler.models.shapes import DeltaShape
 from recipec.schema import records
 from recipec.schema.buffers import Buffer
-from recipec.schema.errors import RecipecError
 
 
 class DeltaLayers:
@@ -17,10 +16,6 @@ class DeltaLayers:
     """
 
     def __init__(self, net: Blocks, shape: DeltaShape, layers: int, eps: float, checkpoints: bool) -> None:
-        if shape.value_heads % shape.key_heads:
-            raise RecipecError(
-                f"a Gated DeltaNet's {shape.value_heads} value heads cannot share {shape.key_heads} key heads evenly"
-            )
         self._net, self._shape, self._eps, self._checkpoints = net, shape, eps, checkpoints
         graph, heads = net.graph, shape.value_heads
         matrices = (layers, heads, shape.value_size, shape.key_size)

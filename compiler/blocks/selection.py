@@ -10,7 +10,6 @@ from recipec.compiler.blocks.vision import Placing
 from recipec.compiler.models.shapes import SelectorShape
 from recipec.schema import records
 from recipec.schema.buffers import ITEM_BYTES, PAGE_TOKENS, Buffer
-from recipec.schema.errors import CheckpointError
 
 _SCORE_BYTES = 128 * 2**20  # a long chunk is scored a slab of rows at a time, so that its scores take no more
 _SLAB_STEP = 64  # rows
@@ -50,10 +49,6 @@ class Selector:
         places: Placing | None = None,
     ) -> None:
         self._frequencies = net.weight(frequencies)
-        if PAGE_TOKENS % shape.group:
-            raise CheckpointError(f"the selector's groups have {shape.group} tokens, which must divide {PAGE_TOKENS}")
-        if (rotary := 2 * self._frequencies.shape[0]) > shape.head_size:
-            raise CheckpointError(f"the selector's heads have {shape.head_size} dimensions, but RoPE turns {rotary}")
         self._shape, self._eps, self._shift, self._places = shape, eps, shift, places or {}
         self._raw_keys = ring(net.graph, f"{net.scope}.raw_keys", layers, shape.group - 1, shape.head_size)
         self._called = 0

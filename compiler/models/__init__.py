@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from recipec.compiler.models import attention_config, deepseek_config, glm_config, hybrid_config, standalone_config
+from recipec.compiler.models import attention_config, deepseek_config, glm_config, qwen_config, standalone_config
 from recipec.compiler.models.config import DecoderConfig
-from recipec.compiler.models.published import UNIMPLEMENTED, model_type, refuse_unimplemented
+from recipec.compiler.models.families import model_type
+from recipec.compiler.models.published import UNIMPLEMENTED, refuse_unimplemented
 from recipec.compiler.models.shapes import BlockShape
 from recipec.compiler.models.standalone_config import Standalone
 from recipec.compiler.models.standalone_tables import standalone_weights, stored_weights, used_tensors
@@ -20,7 +21,7 @@ CONFIG_KEYS = (
     "architectures",
     "model_type",
     *attention_config.KEYS,
-    *hybrid_config.KEYS,
+    *qwen_config.KEYS,
     *glm_config.KEYS,
     *deepseek_config.KEYS,
     *standalone_config.KEYS,
@@ -65,7 +66,7 @@ def read_config(spec: ModelSpec) -> DecoderConfig:
     if found in deepseek_config.FAMILIES:
         return deepseek_config.read_config(spec)
     is_glm = found.removesuffix("_text") in glm_config.FAMILIES
-    config = glm_config.read_config(spec) if is_glm else hybrid_config.read_config(spec, found)
+    config = glm_config.read_config(spec) if is_glm else qwen_config.read_config(spec, found)
     if all(layer.delta for layer in config.layers):
         count = len(config.layers)
         raise CheckpointError(f"{spec.origin}: none of the {count} layers has attention, which is not implemented")

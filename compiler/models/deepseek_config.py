@@ -1,16 +1,26 @@
 """DeepSeek-V4.1-Flash's config. A key that it leaves out has the release's value, unless it names layers."""
 
-import itertools
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from recipec.compiler.models.config import DecoderConfig, Layer, OwnDspark
-from recipec.compiler.models.hybrid_config import primes_from
-from recipec.compiler.models.published import Positive, Size, Small, checked_experts, refuse_unimplemented, validated
+from recipec.compiler.models.engram import PublishedEngram
+from recipec.compiler.models.published import (
+    ExpertCount,
+    Picks,
+    Positive,
+    PublishedBiasedExperts,
+    PublishedBlending,
+    Size,
+    Small,
+    checked_experts,
+    refuse_unimplemented,
+    validated,
+)
 from recipec.compiler.models.rope import plain_frequencies, yarn_frequencies
-from recipec.compiler.models.shapes import BlendShape, BlockShape, EngramShape, ExpertShape, Reach, WindowShape
+from recipec.compiler.models.shapes import BlockShape, ExpertShape, Reach, WindowShape
 from recipec.compiler.spec import ModelSpec
 from recipec.schema.buffers import PAGE_TOKENS
 from recipec.schema.errors import CheckpointError
@@ -25,10 +35,14 @@ _UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "n_group": (1,),
     "tie_word_embeddings": (False,),
 }
+_EXPERT_DEFAULTS = {
+    "n_routed_experts": 384,
+    "num_experts_per_tok": 6,
+    "moe_intermediate_size": 2304,
+    "routed_scaling_factor": 1.5,
+}
 
 _Head = Annotated[int, Field(gt=0, le=512, multiple_of=32)]  # its roundings take 32 values at a time
-_Experts = Annotated[int, Field(gt=0, le=4096)]
-_Picks = Annotated[int, Field(gt=0, le=64)]
 
 
 class _Yarn(BaseModel):
@@ -65,23 +79,6 @@ class _Published(BaseModel):
     candidate_source_layer_id: int | None = None
     candidate_topk_blocks: int = Field(default=2048, gt=1, le=8192)
     candidate_block_size: int = Field(default=8, gt=0, le=64)
-    n_routed_experts: _Experts = 384
-    n_shared_experts: Small = 1
-    num_experts_per_tok: _Picks = 6
-    moe_intermediate_size: Size = 2304
-    norm_topk_prob: bool = True
-    routed_scaling_factor: Positive = 1.5
-    hc_mult: int = Field(default=4, gt=1, le=8)
-    hc_sinkhorn_iters: Small = 20
-    hc_eps: Positive = 1e-6
-    engram_layer_ids: list[NonNegativeInt] = []
-    engram_num_embeddings: list[int] | None = None
-    engram_max_ngram_size: int = Field(default=4, gt=1, le=8)
-    engram_vocab_size: int = Field(default=16_000_000, gt=1, le=2**31)
-    engram_n_heads: Small = 8
-    engram_head_dim: Small = 256
-    engram_pad_token_id: NonNegativeInt = 2
-    engram_compressed_vocab_size: Size = 99092
 
 
 class _PublishedDspark(BaseModel):
@@ -89,36 +86,37 @@ class _PublishedDspark(BaseModel):
     dspark_target_layer_ids: list[NonNegativeInt] = Field(min_length=1)
     dspark_noise_token_id: NonNegativeInt = 128799
     dspark_markov_rank: Small = 256
-    dspark_n_routed_experts: _Experts = 128
-    dspark_num_experts_per_tok: _Picks = 3
+    dspark_n_routed_experts: ExpertCount = 128
+    dspark_num_experts_per_tok: Picks = 3
 
 
-KEYS = (*_Published.model_fields, *_PublishedDspark.model_fields, *_UNIMPLEMENTED, "dspark_block_size")
+_GROUPS = (_Published, PublishedBiasedExperts, PublishedBlending, PublishedEngram, _PublishedDspark)
+KEYS = (*(key for group in _GROUPS for key in group.model_fields), *_UNIMPLEMENTED, "dspark_block_size")
 
 
 def read_config(spec: ModelSpec) -> DecoderConfig:
-    origin = spec.origin
-    refuse_unimplemented(spec.config, origin, _UNIMPLEMENTED)
-    published = validated(_Published, spec.config, f"{origin}: ")
-    width, rotary = published.moe_intermediate_size, published.qk_rope_head_dim
-    sizes = (published.n_routed_experts, published.num_experts_per_tok, width, published.n_shared_experts * width)
-    experts = ExpertShape(*sizes, published.norm_topk_prob, True, published.routed_scaling_factor, "sqrtsoftplus")
-    layers = zip(_reaches(published, origin), _engram_primes(published, origin), strict=True)
+    values, origin, where = spec.config, spec.origin, f"{spec.origin}: "
+    refuse_unimplemented(values, origin, _UNIMPLEMENTED)
+    published = validated(_Published, values, where)
+    experts = validated(PublishedBiasedExperts, _EXPERT_DEFAULTS | values, where).shape("sqrtsoftplus", origin)
+    blending = validated(PublishedBlending, values, where).shape(carried=True)
+    engram = validated(PublishedEngram, values, where)
+    layers = zip(_reaches(published, origin), engram.primes(published.num_hidden_layers, origin), strict=True)
     config = DecoderConfig(
         hidden=published.hidden_size,
-        intermediate=width,
+        intermediate=experts.width,
         layers=tuple(Layer(experts=True, ngram_primes=primes, reach=reach) for reach, primes in layers),
         attention=_attention(published, spec),
         vocabulary=published.vocab_size,
         max_positions=published.max_position_embeddings,
         norm_eps=published.rms_norm_eps,
         tied=False,
-        rope_frequencies=tuple(plain_frequencies(published.rope_theta, rotary).tolist()),
+        rope_frequencies=tuple(plain_frequencies(published.rope_theta, published.qk_rope_head_dim).tolist()),
         far_frequencies=_far_frequencies(published, origin),
         gate_limit=published.swiglu_limit,
-        experts=checked_experts(experts, origin),
-        blending=BlendShape(published.hc_mult, published.hc_sinkhorn_iters, published.hc_eps, carried=True),
-        engram=_engram(published, spec) if published.engram_layer_ids else None,
+        experts=experts,
+        blending=blending,
+        engram=engram.shape(published.vocab_size, spec),
         prefix="",
     )
     return replace(config, dspark=_dspark(config, experts, spec)) if spec.draft_block else config
@@ -181,41 +179,6 @@ def _reaches(published: _Published, origin: str) -> list[Reach]:
             continue
         raise CheckpointError(f"{origin}: compress_ratios has {group} for layer {index}; {fault}")
     return reaches
-
-
-def _engram_primes(published: _Published, origin: str) -> list[tuple[int, ...]]:
-    """For each layer."""
-    primes, heads = (
-        primes_from(published.engram_vocab_size),
-        (published.engram_max_ngram_size - 1) * published.engram_n_heads,
-    )
-    dealt = {layer: tuple(itertools.islice(primes, heads)) for layer in published.engram_layer_ids}
-    rows = [sum(own) for own in dealt.values()]
-    if published.engram_num_embeddings not in (None, rows):
-        raise CheckpointError(
-            f"{origin}: engram_num_embeddings is {published.engram_num_embeddings}, but engram_vocab_size and "
-            f"engram_layer_ids imply {rows}"
-        )
-    return [dealt.get(index, ()) for index in range(published.num_hidden_layers)]
-
-
-def _engram(published: _Published, spec: ModelSpec) -> EngramShape:
-    classes, vocabulary, pad = (
-        published.engram_compressed_vocab_size,
-        published.vocab_size,
-        published.engram_pad_token_id,
-    )
-    if pad >= vocabulary:
-        raise CheckpointError(f"{spec.origin}: engram_pad_token_id is {pad}, and vocab_size is {vocabulary}")
-    if spec.token_classes and (found := max(spec.token_classes) + 1) != classes:
-        raise CheckpointError(
-            f"{spec.origin}: engram_compressed_vocab_size is {classes}, but the tokenizer's tokens come to {found}; "
-            "the Engram tables work only with the tokenizer that they were trained with"
-        )
-    # Ids that have no token, as all are under random weights with no tokenizer, only have to stay within the classes.
-    token_classes = (*spec.token_classes, *(token % classes for token in range(len(spec.token_classes), vocabulary)))
-    sizes = (published.engram_max_ngram_size, published.engram_n_heads, published.engram_head_dim)
-    return EngramShape(*sizes, pad, classes, token_classes)
 
 
 def _dspark(target: DecoderConfig, experts: ExpertShape, spec: ModelSpec) -> OwnDspark:

@@ -1,14 +1,58 @@
-"""The constants of Engram's hash. A checkpoint holds none of them: they follow from its config and its tokenizer."""
+"""Engram's config, and the constants of its hash, which follow from that and from the tokenizer."""
 
+import itertools
 from dataclasses import replace
 
 import numpy as np
+from pydantic import BaseModel, Field, NonNegativeInt
 from tokenizers import Regex, Tokenizer, normalizers
 
+from recipec.compiler.models.primes import primes_from
+from recipec.compiler.models.published import Size, Small
+from recipec.compiler.models.shapes import EngramShape
 from recipec.compiler.spec import ModelSpec
 from recipec.schema.errors import CheckpointError
 
 _SEED_STEP = 10007  # for each layer
+
+
+class PublishedEngram(BaseModel):
+    engram_layer_ids: list[NonNegativeInt] = []
+    engram_num_embeddings: list[int] | None = None
+    engram_max_ngram_size: int = Field(default=4, gt=1, le=8)
+    engram_vocab_size: int = Field(default=16_000_000, gt=1, le=2**31)
+    engram_n_heads: Small = 8
+    engram_head_dim: Small = 256
+    engram_pad_token_id: NonNegativeInt = 2
+    engram_compressed_vocab_size: Size = 99092
+
+    def primes(self, layers: int, origin: str) -> list[tuple[int, ...]]:
+        """For each layer, the rows of each of its heads."""
+        primes, heads = primes_from(self.engram_vocab_size), (self.engram_max_ngram_size - 1) * self.engram_n_heads
+        dealt = {layer: tuple(itertools.islice(primes, heads)) for layer in self.engram_layer_ids}
+        rows = [sum(own) for own in dealt.values()]
+        if self.engram_num_embeddings not in (None, rows):
+            raise CheckpointError(
+                f"{origin}: engram_num_embeddings is {self.engram_num_embeddings}, but engram_vocab_size and "
+                f"engram_layer_ids imply {rows}"
+            )
+        return [dealt.get(index, ()) for index in range(layers)]
+
+    def shape(self, vocabulary: int, spec: ModelSpec) -> EngramShape | None:
+        if not self.engram_layer_ids:
+            return None
+        classes, pad, known = self.engram_compressed_vocab_size, self.engram_pad_token_id, spec.token_classes
+        if pad >= vocabulary:
+            raise CheckpointError(f"{spec.origin}: engram_pad_token_id is {pad}, and vocab_size is {vocabulary}")
+        if known and (found := max(known) + 1) != classes:
+            raise CheckpointError(
+                f"{spec.origin}: engram_compressed_vocab_size is {classes}, but the tokenizer's tokens come to "
+                f"{found}; the Engram tables work only with the tokenizer that they were trained with"
+            )
+        # An id with no token, as all are under random weights with no tokenizer, only has to stay within the classes.
+        by_token = (*known, *(token % classes for token in range(len(known), vocabulary)))
+        sizes = (self.engram_max_ngram_size, self.engram_n_heads, self.engram_head_dim)
+        return EngramShape(*sizes, pad, classes, by_token)
 
 
 def multipliers(layer: int, longest: int, classes: int) -> tuple[int, ...]:

@@ -7,15 +7,16 @@ from pydantic import BaseModel, Field
 from recipec.compiler.models.config import DecoderConfig, Layer
 from recipec.compiler.models.published import (
     Positive,
+    PublishedBiasedExperts,
+    PublishedBlending,
     Size,
     Small,
-    checked_experts,
     refuse_unimplemented,
     selector_shape,
     typed_layers,
     validated,
 )
-from recipec.compiler.models.shapes import BlendShape, DeltaShape, ExpertShape, LatentShape
+from recipec.compiler.models.shapes import DeltaShape, LatentShape
 from recipec.compiler.spec import ModelSpec
 
 FAMILIES = ("glm5_next",)
@@ -34,6 +35,12 @@ _UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
     "index_topk_pattern": (),
 }
 _UNIMPLEMENTED_MTP = {"num_nextn_predict_layers": (1,)}
+_EXPERT_DEFAULTS = {
+    "n_routed_experts": 288,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 2048,
+    "routed_scaling_factor": 2.5,
+}
 # The keys of linear_attn_config, and their names at the top level, where transformers saves them too.
 _LINEAR_KEYS = {
     "num_heads": "linear_num_heads",
@@ -72,25 +79,26 @@ class _Published(BaseModel):
     index_head_dim: Small = 128
     index_topk: Size = 2048
     index_kpool: Small = 16
-    n_routed_experts: int = Field(default=288, gt=0, le=4096)
-    n_shared_experts: Small = 1
-    num_experts_per_tok: int = Field(default=8, gt=0, le=64)
-    moe_intermediate_size: Size = 2048
-    norm_topk_prob: bool = True
-    routed_scaling_factor: Positive = 2.5
-    hc_mult: int = Field(default=4, gt=1, le=8)
-    hc_sinkhorn_iters: Small = 20
-    hc_eps: Positive = 1e-6
 
 
 _DERIVED = ("qk_head_dim",)  # never read, but published, so it is no misspelling of v_head_dim
-KEYS = (*_Published.model_fields, *_LINEAR_KEYS.values(), *_DERIVED, *_UNIMPLEMENTED, *_UNIMPLEMENTED_MTP)
+KEYS = (
+    *_Published.model_fields,
+    *PublishedBiasedExperts.model_fields,
+    *PublishedBlending.model_fields,
+    *_LINEAR_KEYS.values(),
+    *_DERIVED,
+    *_UNIMPLEMENTED,
+    *_UNIMPLEMENTED_MTP,
+)
 
 
 def read_config(spec: ModelSpec) -> DecoderConfig:
     values, origin = spec.config, spec.origin
     refuse_unimplemented(values, origin, _UNIMPLEMENTED | (_UNIMPLEMENTED_MTP if spec.mtp else {}))
     published = validated(_Published, values, f"{origin}: ")
+    experts = validated(PublishedBiasedExperts, _EXPERT_DEFAULTS | values, f"{origin}: ")
+    blending = validated(PublishedBlending, values, f"{origin}: ")
     heads, count = published.num_attention_heads, published.num_hidden_layers
     flat = {key: values[spelling] for key, spelling in _LINEAR_KEYS.items() if spelling in values}
     linear = validated(_Linear, flat | (published.linear_attn_config or {}), f"{origin}: linear_attn_config.")
@@ -109,10 +117,10 @@ def read_config(spec: ModelSpec) -> DecoderConfig:
         tied=published.tie_word_embeddings,
         rope_frequencies=(),
         gate_limit=published.swiglu_limit,
-        experts=_experts(published, origin),
+        experts=experts.shape("sigmoid", origin),
         delta=DeltaShape(*sizes, "sigmoid", linear.gate_lower_bound),
         selector=selector_shape(*selecting, ("index_kpool", "index_topk"), origin),
-        blending=BlendShape(published.hc_mult, published.hc_sinkhorn_iters, published.hc_eps),
+        blending=blending.shape(carried=False),
         mtp=Layer(experts=True) if spec.mtp else None,
         mtp_blanks_first_token=True,
         full_checkpoints=spec.full_checkpoints,
@@ -129,10 +137,3 @@ def _layers(published: _Published, origin: str) -> tuple[Layer, ...]:
     mixers = typed_layers("layer_types", mixers, count, {_DELTA, *_ATTENTION}, origin)
     mlps = typed_layers("mlp_layer_types", mlps, count, {"dense", "sparse"}, origin)
     return tuple(Layer(mixer == _DELTA, mlp == "sparse") for mixer, mlp in zip(mixers, mlps, strict=True))
-
-
-def _experts(published: _Published, origin: str) -> ExpertShape:
-    width = published.moe_intermediate_size
-    sizes = (published.n_routed_experts, published.num_experts_per_tok, width, published.n_shared_experts * width)
-    shape = ExpertShape(*sizes, published.norm_topk_prob, biased=True, scale=published.routed_scaling_factor)
-    return checked_experts(shape, origin)

@@ -1,35 +1,14 @@
-"""What the readers of config.json share: the family, checked fields, and settings that recipec must refuse."""
+"""What the readers of config.json share: checked fields, and settings that recipec must refuse."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
-from recipec.compiler.models.shapes import AttentionShape, ExpertShape, SelectorShape
-from recipec.compiler.spec import ModelSpec
+from recipec.compiler.models.shapes import AttentionShape, BlendShape, ExpertShape, Scoring, SelectorShape
 from recipec.compiler.wording import listed, shown
 from recipec.schema.buffers import PAGE_TOKENS
 from recipec.schema.errors import CheckpointError
-
-ARCHITECTURES = {
-    "LlamaForCausalLM": "llama",
-    "MistralForCausalLM": "mistral",
-    "Qwen2ForCausalLM": "qwen2",
-    "Qwen3ForCausalLM": "qwen3",
-    "Qwen3MoeForCausalLM": "qwen3_moe",
-    "Qwen3NextForCausalLM": "qwen3_next",
-    "Qwen3_5ForConditionalGeneration": "qwen3_5",
-    "Qwen3_5MoeForConditionalGeneration": "qwen3_5_moe",
-    "Qwen4ExpForConditionalGeneration": "qwen4_exp",
-    "Glm5NextForConditionalGeneration": "glm5_next",
-    "DeepseekV41ForCausalLM": "deepseek_v41",
-}
-# The text model of a vision-language family, saved by itself.
-_TEXT_ARCHITECTURES = {
-    name.replace("ConditionalGeneration", "CausalLM"): f"{family}_text"
-    for name, family in ARCHITECTURES.items()
-    if name.endswith("ConditionalGeneration")
-}
 
 # Keys that would change the forward pass, with the values at which they do not. Null is always harmless.
 UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
@@ -46,12 +25,14 @@ UNIMPLEMENTED: dict[str, tuple[Any, ...]] = {
 Size = Annotated[int, Field(gt=0, le=2**24)]
 Small = Annotated[int, Field(gt=0, le=1024)]
 Positive = Annotated[float, Field(gt=0, lt=1e30)]
+ExpertCount = Annotated[int, Field(gt=0, le=4096)]
+Picks = Annotated[int, Field(gt=0, le=64)]  # experts to a token
 
 _Fields = TypeVar("_Fields", bound=BaseModel)
 
 
 class Published(BaseModel):
-    """The keys of every family. Each family lays transformers' defaults for it over these."""
+    """The keys of Llama and of the Qwen families. Each lays transformers' defaults for it over these."""
 
     vocab_size: Size
     hidden_size: Size = 4096
@@ -84,8 +65,10 @@ class Published(BaseModel):
 
 
 class PublishedExperts(BaseModel):
+    """Qwen's, which are chosen by a softmax."""
+
     num_experts: int = Field(default=0, ge=0, le=4096)
-    num_experts_per_tok: int = Field(default=1, gt=0, le=64)
+    num_experts_per_tok: Picks = 1
     moe_intermediate_size: Size = 1
     shared_expert_intermediate_size: NonNegativeInt = 0
     norm_topk_prob: bool = True
@@ -102,6 +85,41 @@ class PublishedExperts(BaseModel):
         return sparse and self.num_experts > 0
 
 
+class PublishedBiasedExperts(BaseModel):
+    """DeepSeek's and GLM's, which are chosen with a bias. Each family gives its own defaults."""
+
+    n_routed_experts: ExpertCount
+    n_shared_experts: Small = 1
+    num_experts_per_tok: Picks
+    moe_intermediate_size: Size
+    norm_topk_prob: bool = True
+    routed_scaling_factor: Positive
+
+    def shape(self, scoring: Scoring, origin: str) -> ExpertShape:
+        shape = ExpertShape(
+            experts=self.n_routed_experts,
+            chosen=self.num_experts_per_tok,
+            width=self.moe_intermediate_size,
+            shared_width=self.n_shared_experts * self.moe_intermediate_size,
+            renormalized=self.norm_topk_prob,
+            biased=True,
+            scale=self.routed_scaling_factor,
+            scoring=scoring,
+        )
+        return checked_experts(shape, origin)
+
+
+class PublishedBlending(BaseModel):
+    """DeepSeek's and GLM's hyperconnections."""
+
+    hc_mult: int = Field(default=4, gt=1, le=8)
+    hc_sinkhorn_iters: Small = 20
+    hc_eps: Positive = 1e-6
+
+    def shape(self, carried: bool) -> BlendShape:
+        return BlendShape(self.hc_mult, self.hc_sinkhorn_iters, self.hc_eps, carried)
+
+
 def checked_experts(shape: ExpertShape, origin: str) -> ExpertShape:
     if shape.experts < shape.chosen:
         raise CheckpointError(
@@ -115,33 +133,6 @@ def selector_shape(heads: int, size: int, group: int, tokens: int, keys: tuple[s
     if PAGE_TOKENS % group or tokens % group:
         raise CheckpointError(f"{origin}: {keys[0]} is {group}; it must divide {keys[1]}, and {PAGE_TOKENS}")
     return SelectorShape(heads, size, group, tokens // group)
-
-
-def flattened(config: dict[str, Any]) -> dict[str, Any]:
-    """A vision-language config with its text model's values at the top level, where other families have them."""
-    if not isinstance(text := config.get("text_config"), dict):
-        return config
-    outer = {key: value for key, value in config.items() if key != "text_config"}
-    decided = {key: outer[key] for key in ("architectures", "model_type", "tie_word_embeddings") if outer.get(key)}
-    return outer | {key: value for key, value in text.items() if value is not None or key not in outer} | decided
-
-
-def model_type(spec: ModelSpec) -> str:
-    known = ARCHITECTURES | _TEXT_ARCHITECTURES
-    architectures, found = spec.config.get("architectures"), spec.config.get("model_type")
-    supported = f"recipec supports {listed(ARCHITECTURES, 'and')} (model_type {listed(ARCHITECTURES.values())})"
-    if not architectures and not found:
-        raise CheckpointError(f"{spec.origin} has neither architectures nor model_type; {supported}")
-    if architectures:
-        architecture = architectures[0] if isinstance(architectures, list) else architectures
-        # Early conversions spell it LLaMAForCausalLM.
-        family = {name.lower(): family for name, family in known.items()}.get(str(architecture).lower())
-        if family is None:
-            raise CheckpointError(f"{spec.origin}: the architecture {architecture} is not implemented; {supported}")
-        found = found or family
-    if found not in known.values():
-        raise CheckpointError(f"{spec.origin}: model_type {shown(found)} is not implemented; {supported}")
-    return str(found)
 
 
 def refuse_unimplemented(

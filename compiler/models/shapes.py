@@ -7,6 +7,7 @@ from typing import Literal
 from recipec.schema.manifest import ImageFormat
 from recipec.schema.records import CHANNELS
 
+Scoring = Literal["sigmoid", "sqrtsoftplus"]
 MarkovKind = Literal["vanilla", "gated", "rnn"]
 Confidence = Literal["alone", "with_markov"]  # whether it also reads the Markov embedding of the token before
 
@@ -114,7 +115,7 @@ class ExpertShape:
     renormalized: bool  # the chosen experts' probabilities are scaled to sum to 1
     biased: bool = False  # scores take no softmax, the choice adds a bias to them, and a shared expert has no gate
     scale: float = 1.0  # of the chosen experts' shares
-    scoring: Literal["sigmoid", "sqrtsoftplus"] = "sigmoid"  # if it is biased
+    scoring: Scoring = "sigmoid"  # if it is biased
 
 
 @dataclass(frozen=True)

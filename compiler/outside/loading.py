@@ -9,7 +9,7 @@ from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 
 from recipec.compiler.models.config import DecoderConfig
-from recipec.compiler.models.published import ARCHITECTURES
+from recipec.compiler.models.families import ARCHITECTURES
 from recipec.compiler.outside.interface import Drafter, Model
 from recipec.compiler.outside.outline import outline_drafter, outline_model
 from recipec.compiler.recipe.layers import user_path

@@ -7,7 +7,7 @@ from recipec.compiler.checkpoint import CONFIG_FILE, Checkpoint, open_checkpoint
 from recipec.compiler.checkpoint.text import Text, read_text
 from recipec.compiler.models import CONFIG_KEYS, Model, open_model, read_config
 from recipec.compiler.models.engram import with_token_classes
-from recipec.compiler.models.published import flattened
+from recipec.compiler.models.families import flattened
 from recipec.compiler.models.standalone_config import lifted
 from recipec.compiler.outside.loading import with_outline
 from recipec.compiler.outside.outline import open_any

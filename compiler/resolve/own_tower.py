@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from recipec.compiler.checkpoint import Checkpoint
 from recipec.compiler.checkpoint.tensors import tensor_names
-from recipec.compiler.models.published import model_type
+from recipec.compiler.models.families import model_type
 from recipec.compiler.models.vision_config import FAMILIES
 from recipec.compiler.models.vision_tables import FIRST_TENSOR
 from recipec.compiler.recipe.origin import Origin

@@ -14,7 +14,7 @@ import pytest
 from recipec.codegen.build import build_kernels
 from recipec.codegen.lowering import lower
 from recipec.compiler.held_weights import previewed
-from recipec.compiler.models.published import ARCHITECTURES
+from recipec.compiler.models.families import ARCHITECTURES
 from recipec.compiler.programs import trace_some
 from recipec.compiler.progress import Reporter
 from recipec.compiler.recipe import open_recipe

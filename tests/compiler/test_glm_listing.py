@@ -13,7 +13,7 @@ import yaml
 from recipec.compiler.checkpoint.tensors import plan_weights
 from recipec.compiler.formats.shares import rank_bands
 from recipec.compiler.models import open_model
-from recipec.compiler.models.published import flattened
+from recipec.compiler.models.families import flattened
 from recipec.compiler.spec import ModelSpec
 from recipec.schema.errors import CheckpointError
 from tests.compiler.listings import gibibytes, stored, tensors_read

@@ -17,7 +17,7 @@ from recipec.compiler.checkpoint.tensors import plan_weights
 from recipec.compiler.formats.bands import choose_bands
 from recipec.compiler.formats.shares import rank_bands
 from recipec.compiler.models import open_model
-from recipec.compiler.models.published import flattened
+from recipec.compiler.models.families import flattened
 from recipec.compiler.programs import finish, trace
 from recipec.compiler.spec import ModelSpec
 from recipec.schema.errors import CheckpointError, RecipeError

@@ -5,7 +5,6 @@ import torch
 
 from recipec.compiler.models.shapes import AttentionShape
 from recipec.compiler.rows import Lanes
-from recipec.schema.errors import CheckpointError
 from tests.kernels.attending import EPS, HIDDEN, Layer, projected_by, share_weights
 from tests.kernels.rig import TORCH, Case, assert_agree
 from tests.kernels.test_layers import needs_gpu
@@ -36,13 +35,6 @@ def test_ops_match_transformers(shift):
     view = layer.case.run_torch()
     for cut, out in zip(cuts, outputs, strict=True):
         assert_agree(view(out)[: cut.stop - cut.start], expected[cut], "float32", str(cut))
-
-
-def test_a_rotation_wider_than_a_head_is_refused():
-    case = Case(TORCH)
-    layer = Layer(case, AttentionShape(2, 1, 16), rotary=32, lanes=1, context=64)
-    with pytest.raises(CheckpointError, match="16 dimensions, but RoPE turns 32"):
-        layer.step((Lanes(1, 1),), [(0, case.noise(1, layer.columns))])
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,6 @@ from recipec.compiler.blocks.recurrence import DeltaLayers
 from recipec.compiler.models.shapes import DeltaShape
 from recipec.compiler.rows import Lanes
 from recipec.schema import records
-from recipec.schema.errors import RecipecError
 from recipec.schema.records import MAX_WIDTH, Order, Request
 from tests.kernels.rig import TORCH, Case, assert_agree
 from tests.kernels.test_rings import CONTEXT, as_stored, keep, kept_rows, packed, rows_at
@@ -183,13 +182,6 @@ def test_chunks_agree_with_steps_on_repeated_keys_and_after_strong_decay():
     chunked, *stepped = (view(out) for _, out, _, _ in stack.outputs)
     assert_agree(chunked, torch.cat(stepped), "float32", "outputs")
     assert_agree(view(stack.state)[0], view(stack.state)[1], "float32", "matrices")
-
-
-def test_heads_that_cannot_be_grouped_are_refused():
-    with pytest.raises(RecipecError, match="3 value heads cannot share 2 key heads"):
-        stack = Stack(TORCH, TINY, slots=1)
-        stack.shape = replace(TINY, value_heads=3)
-        stack.step((Lanes(1, 1),), [(0, 0, 1, 1)])
 
 
 def skip_if_real(backend, shape):

@@ -9,7 +9,6 @@ from recipec.compiler.blocks import selection
 from recipec.compiler.models.shapes import AttentionShape, SelectorShape
 from recipec.compiler.rows import Lanes
 from recipec.schema.buffers import PAGE_TOKENS
-from recipec.schema.errors import CheckpointError
 from tests.kernels.attending import EPS, HIDDEN, Layer, projected_by, share_weights
 from tests.kernels.rig import TORCH, Case, assert_agree
 from tests.kernels.test_layers import needs_gpu
@@ -141,17 +140,6 @@ def test_absorbing_only_stores_and_a_full_page_is_final():
     assert [op.name for op in case.graph.ops] == ["pack_rows", "rope_angles", "compress_keys", "rope_store"]
     full, following = layer.case.run_torch()(case.graph["net.compressed_keys"])[layer.table[0]]
     assert full[1:].isfinite().all() and full[0].isnan().all() and following.isnan().all()
-
-
-@pytest.mark.parametrize(
-    ("selector", "message"),
-    [(SelectorShape(4, 32, 3, 8), "groups have 3 tokens"), (SelectorShape(4, 8, 4, 8), "RoPE turns 16")],
-)
-def test_an_unsupported_selector_is_refused(selector, message):
-    case = Case(TORCH)
-    layer = layer_of(case, (*TINY[:2], selector), lanes=1, context=64)
-    with pytest.raises(CheckpointError, match=message):
-        layer.step((Lanes(1, 1),), [(0, case.noise(1, layer.columns))])
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,13 @@
 """The configs of the families that mix Gated DeltaNet with attention: Qwen3-Next, Qwen3.5 and Qwen3.8-Flash."""
 
 import itertools
-import math
-from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeInt
 
 from recipec.compiler.models.config import DecoderConfig, Layer, NgramTable
+from recipec.compiler.models.primes import primes_from
 from recipec.compiler.models.published import (
     Published,
     PublishedExperts,
@@ -157,11 +156,7 @@ def _with_qwen38(config: DecoderConfig, published: _Qwen38, origin: str) -> Deco
     selector = selector_shape(published.indexer_n_heads, size, group, published.indexer_budget, keys, origin)
     if size < (turning := 2 * len(config.rope_frequencies)):
         raise CheckpointError(f"{origin}: indexer_head_dim is {size}, which is less than the {turning} that RoPE turns")
-    config = replace(
-        config,
-        selector=selector,
-        streams=StreamShape(published.hc_count, published.hc_lowrank),
-    )
+    config = replace(config, selector=selector, streams=StreamShape(published.hc_count, published.hc_lowrank))
     return _with_ngrams(config, published, origin) if published.ple_layer_ids else config
 
 
@@ -180,7 +175,3 @@ def _with_ngrams(config: DecoderConfig, published: _Qwen38, origin: str) -> Deco
         layers[number - 1] = replace(layers[number - 1], ngram_primes=tuple(itertools.islice(primes, shape.heads)))
     table = NgramTable(width, published.split_ngram_parts, published.make_ngram_vocab_size_divisible_by)
     return replace(config, layers=tuple(layers), ngrams=shape, ngram_table=table)
-
-
-def primes_from(start: int) -> Iterator[int]:
-    return (n for n in itertools.count(start) if all(n % divisor for divisor in range(2, math.isqrt(n) + 1)))
