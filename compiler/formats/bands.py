@@ -13,7 +13,6 @@ from recipec.compiler.wording import listed
 from recipec.schema.buffers import SCALE_COLUMNS, DType, Layout, item_columns
 from recipec.schema.errors import CheckpointError
 from recipec.schema.manifest import RANK_COUNTS
-from recipec.schema.shards import StoredTensor
 
 Quantize = Literal["fp8", "nvfp4"]
 Operand = Literal["weight", "scales", "factors"]
@@ -40,11 +39,6 @@ class Band:
     rank: int | None = None
     rows: tuple[range, ...] | None = None  # of the whole band; None: all
     columns: range | None = None
-
-    @property
-    def tensors(self) -> set[StoredTensor]:
-        """Those of the checkpoint that it is made from."""
-        return {tensor for piece in self.pieces for tensor in piece.source.tensors}
 
     def arrays(self, bundle_dtype: DType) -> dict[Operand, Array]:
         if self.layout == "plain":

@@ -53,9 +53,8 @@ class Model:
         """The weight table for a checkpoint, and the tensors that must match its parts, one for one."""
         if not self.standalone:
             return self.weights, decoder_tensors(self.config, stored)
-        return self.weights | stored_weights(self.config, self.standalone, stored), used_tensors(
-            self.config, self.standalone, stored
-        )
+        weights = self.weights | stored_weights(self.config, self.standalone, stored)
+        return weights, used_tensors(self.config, self.standalone, stored)
 
 
 def read_config(spec: ModelSpec) -> DecoderConfig:

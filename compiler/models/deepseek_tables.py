@@ -1,15 +1,14 @@
 """DeepSeek-V4.1-Flash's weights. Ranks share out the heads, the experts' widths and the vocabulary."""
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
 from recipec.compiler.models import engram
 from recipec.compiler.models.config import DecoderConfig, Layer, OwnDspark
-from recipec.compiler.models.glm_tables import hyperconnection
+from recipec.compiler.models.primes import first_rows
 from recipec.compiler.models.shapes import ExpertShape, Reach, WindowShape
-from recipec.compiler.models.tables import Tables, stacked, vector, within
-from recipec.compiler.weight_table import Part, Split, Weight, WeightTable
+from recipec.compiler.models.tables import Tables, computed, stacked, vector, within
+from recipec.compiler.weight_table import Part, Split, WeightTable
 from recipec.schema.shards import StoredTensor
 
 _VISION_PREFIXES = ("vision.", "aligner.", "image_start", "image_end", "image_newline")
@@ -17,12 +16,15 @@ _VISION_BIAS = ".gate.bias_vl"  # routes image tokens
 
 
 def deepseek_weights(config: DecoderConfig) -> WeightTable:
-    tables, shape = DeepseekTables(config, "projection"), (config.vocabulary, config.hidden)
-    tokens = (Split("vocab_size", config.vocabulary, rule="padded"),)
-    far = Weight((len(config.far_frequencies),), values=config.far_frequencies, dtype="float32")
-    table = {"embedding": replace(stacked(Part("embed.weight", shape, by_rows=tokens)), random_deviation=1.0)}
-    table |= {"far_frequencies": far} | tables.layers("layers") | tables.ending("")
-    table["head"] = stacked(Part("head.weight", shape, by_rows=tokens), packing="as_stored")
+    tables = DeepseekTables(config, "projection")
+    table = {
+        "embedding": tables.embedding("embed"),
+        "far_frequencies": computed(config.far_frequencies, "float32"),
+        **tables.frequencies(),
+        **tables.layers("layers"),
+        **tables.ending(""),
+        "head": tables.head("head", config.vocabulary),
+    }
     return table | within("mtp", _dspark_weights(config.dspark)) if config.dspark else table
 
 
@@ -40,6 +42,7 @@ def _dspark_weights(own: OwnDspark) -> WeightTable:
     return {
         **tables.linear("fc", {"mtp.0.main_proj": hidden}, len(own.taps) * hidden),
         "feature_norm": tables.norm("mtp.0.main_norm", hidden),
+        **tables.frequencies(),
         **tables.layers("mtp"),
         **tables.ending(f"{last}."),
         "markov_in": stacked(Part(f"{last}.markov_head.embed.weight", (own.config.vocabulary, rank))),
@@ -53,11 +56,11 @@ class DeepseekTables(Tables):
 
     MLP = ("w1", "w3", "w2")
 
-    def layers(self, prefix: str) -> WeightTable:
-        table = self.frequencies()
+    def layers(self, module: str) -> WeightTable:
+        table: WeightTable = {}
         for index, layer in enumerate(self.config.layers):
-            own = self.engram(f"{prefix}.{index}.engram", index, layer.ngram_primes) if layer.ngram_primes else {}
-            table |= within(f"layers.{index}", within("engram", own) | self.layer(f"{prefix}.{index}", layer))
+            own = self.engram(f"{module}.{index}.engram", index, layer.ngram_primes) if layer.ngram_primes else {}
+            table |= within(f"layers.{index}", within("engram", own) | self.layer(f"{module}.{index}", layer))
         return table
 
     def layer(self, module: str, layer: Layer) -> WeightTable:
@@ -65,16 +68,14 @@ class DeepseekTables(Tables):
         return table | self.entry("mlp", module, "ffn") | self.experts(f"{module}.ffn")
 
     def entry(self, block: str, module: str, norm: str) -> WeightTable:
-        table = hyperconnection(self, f"{module}.hc_{norm}", f"{module}.{norm}_norm")
+        table = self.hyperconnection(f"{module}.hc_{norm}", f"{module}.{norm}_norm")
         return within(f"{block}_streams", table | {"weight": replace(table["weight"], dtype="float32")})
 
     def window(self, module: str, reach: Reach) -> WeightTable:
         shape = self.config.attention
         assert isinstance(shape, WindowShape)
-        heads, groups = (
-            Split("num_attention_heads", shape.heads),
-            Split("o_groups", shape.output_groups, shape.output_rank),
-        )
+        heads = Split("num_attention_heads", shape.heads)
+        groups = Split("o_groups", shape.output_groups, shape.output_rank)
         queries = [self.rows(f"{module}.wq_b", replace(heads, size=shape.head_size), inputs=shape.query_rank)]
         if reach.selects:
             rows = shape.selector_heads * shape.selector_head_size
@@ -97,11 +98,8 @@ class DeepseekTables(Tables):
         """Of a layer that selects. One product gives any latent and gates, and then the weights of its heads."""
         own = (("wkv", "wgate") if reach.group > 1 else ("wkv",)) if reach.compresses else ()
         rows = {f"compressor.{name}": shape.head_size for name in own} | {"indexer.weights_proj": shape.selector_heads}
-        table = {
-            "compressor": stacked(
-                *(Part(f"{module}.{name}.weight", (size, self.hidden)) for name, size in rows.items())
-            )
-        }
+        parts = (Part(f"{module}.{name}.weight", (size, self.hidden)) for name, size in rows.items())
+        table = {"compressor": stacked(*parts)}
         if not reach.compresses:
             return table
         return table | {
@@ -128,11 +126,11 @@ class DeepseekTables(Tables):
             "token_map": shape.token_classes,
             "multipliers": engram.multipliers(index, shape.longest, shape.classes),
             "primes": primes,
-            "offsets": (0, *itertools.accumulate(primes[:-1])),
+            "offsets": first_rows(primes),
         }
         outputs = (blending.streams + 1) * self.hidden
         return {
-            **{name: Weight((len(values),), values=values, dtype="int64") for name, values in hashing.items()},
+            **{name: computed(values, "int64") for name, values in hashing.items()},
             "table": replace(table, lookup=True, random_layout="mxfp8"),
             **self.linear("key_value", {f"{module}.wkv": outputs}, shape.heads * shape.head_size),
             **{

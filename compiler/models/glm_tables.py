@@ -14,7 +14,7 @@ class GlmTables(Tables):
     def entry(self, block: str, module: str, norm: str) -> WeightTable:
         if not self.config.blending:
             return super().entry(block, module, norm)
-        table = hyperconnection(self, f"{module}.{_HYPERCONNECTIONS[block]}", f"{module}.{norm}")
+        table = self.hyperconnection(f"{module}.{_HYPERCONNECTIONS[block]}", f"{module}.{norm}")
         return within(f"{block}_streams", table)
 
     def mixer(self, module: str, layer: Layer) -> WeightTable:
@@ -82,16 +82,3 @@ class GlmTables(Tables):
 
     def routing(self, module: str, shape: ExpertShape) -> WeightTable:
         return self.biased_routing(module, shape, "e_score_correction_bias")
-
-
-def hyperconnection(tables: Tables, stem: str, norm: str) -> WeightTable:
-    """What `blocks.streams.collapse` reads."""
-    shape = tables.config.blending
-    assert shape
-    logits = shape.streams * (2 + shape.streams)
-    return {
-        "weight": stacked(Part(f"{stem}_fn", (logits, shape.streams * tables.hidden))),
-        "base": vector(f"{stem}_base", logits, random_mean=0.0),
-        "scale": vector(f"{stem}_scale", 3, random_mean=0.2),
-        "norm": tables.norm(norm, tables.hidden),
-    }

@@ -1,9 +1,9 @@
 """The weights that Qwen3-Next, Qwen3.5 and Qwen3.8-Flash have beyond a dense model's."""
 
-import itertools
 from dataclasses import replace
 
 from recipec.compiler.models.config import Layer
+from recipec.compiler.models.primes import first_rows
 from recipec.compiler.models.tables import Tables, by_head, convolution, stacked, vector, within
 from recipec.compiler.weight_table import Part, Split, Weight, WeightTable
 
@@ -87,12 +87,11 @@ class QwenTables(Tables):
         whole = Part(f"{hashing}.ngram_embedding.weight", (rows, columns))
         # For random weights, any odd numbers do whose products with a token fit an int64.
         multipliers = tuple((2**62 // config.vocabulary // (index + 1)) | 1 for index in range(shape.longest))
-        offsets = (0, *itertools.accumulate(primes[:-1]))
         projections = {f"{module}.key_proj": width, f"{module}.value_proj": self.hidden}
         return {
             "multipliers": _integers(f"{hashing}.layer_multipliers", multipliers),
             "primes": _integers(f"{hashing}.ngram_heads_vocab_sizes", primes, binding=True),
-            "offsets": _integers(f"{hashing}.ngram_heads_offsets", offsets, binding=True),
+            "offsets": _integers(f"{hashing}.ngram_heads_offsets", first_rows(primes), binding=True),
             "table": replace(stacked(*shards, packing="bulk"), fused=whole, lookup=True),
             **Tables(config, "as_stored").linear("key_value", projections, stored.width),
             **{f"{name}_norm": self.norm(f"{module}.norm_{name}", width) for name in ("key", "query", "conv")},

@@ -6,9 +6,9 @@ from dataclasses import replace
 from recipec.compiler.models.config import DecoderConfig
 from recipec.compiler.models.shapes import BlockShape
 from recipec.compiler.models.standalone_config import Eagle3Shape, Standalone
-from recipec.compiler.models.tables import Tables, stacked, within
+from recipec.compiler.models.tables import Tables, computed, stacked
 from recipec.compiler.models.weights import decoder_tensors
-from recipec.compiler.weight_table import Part, Split, Weight, WeightTable
+from recipec.compiler.weight_table import Part, Weight, WeightTable
 from recipec.schema.shards import StoredTensor
 
 DRAFT_COLUMNS = "draft_columns"  # of a reduced vocabulary: each target token's row in the head, or -1
@@ -21,9 +21,7 @@ def standalone_weights(config: DecoderConfig, own: Standalone) -> WeightTable:
     """With no `embedding` or `head` where the target's will do."""
     tables, hidden, reduced = Tables(config, "projection"), config.hidden, own.vocabulary < config.vocabulary
     table = tables.frequencies() | tables.linear("fc", {"fc": hidden}, len(own.taps) * own.target_hidden)
-    for index, layer in enumerate(config.layers):
-        table |= within(f"layers.{index}", tables.layer(f"layers.{index}", layer))
-    table |= tables.ending("")
+    table |= tables.layers("layers") | tables.ending("")
     if isinstance(own.shape, Eagle3Shape):
         table |= _eagle3(tables, own, own.shape, table["layers.0.qkv"])
     else:
@@ -51,7 +49,7 @@ def stored_weights(config: DecoderConfig, own: Standalone, names: Container[str]
 
 def draft_columns(tokens: Sequence[int], vocabulary: int) -> Weight:
     columns = {token: column for column, token in enumerate(tokens)}
-    return Weight((vocabulary,), values=tuple(columns.get(token, -1) for token in range(vocabulary)), dtype="int32")
+    return computed(tuple(columns.get(token, -1) for token in range(vocabulary)), "int32")
 
 
 def used_tensors(config: DecoderConfig, own: Standalone, stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
@@ -90,11 +88,5 @@ def _markov(tables: Tables, own: Standalone, shape: BlockShape) -> WeightTable:
 
 
 def _token_tables(config: DecoderConfig, own: Standalone) -> WeightTable:
-    return {
-        "embedding": stacked(_by_token("embed_tokens.weight", config.vocabulary, config.hidden)),
-        "head": stacked(_by_token("lm_head.weight", own.vocabulary, config.hidden), packing="as_stored"),
-    }
-
-
-def _by_token(name: str, tokens: int, hidden: int) -> Part:
-    return Part(name, (tokens, hidden), by_rows=(Split("vocab_size", tokens, rule="padded"),))
+    tables = Tables(config, "projection")
+    return {"embedding": tables.embedding("embed_tokens"), "head": tables.head("lm_head", own.vocabulary)}

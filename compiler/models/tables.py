@@ -11,6 +11,7 @@ from dataclasses import replace
 from recipec.compiler.models.config import DecoderConfig, Layer
 from recipec.compiler.models.shapes import AttentionShape, ExpertShape
 from recipec.compiler.weight_table import Packing, Part, Split, Weight, WeightTable
+from recipec.schema.buffers import DType
 
 
 class Tables:
@@ -20,6 +21,12 @@ class Tables:
 
     def __init__(self, config: DecoderConfig, projections: Packing) -> None:
         self.config, self.hidden, self.projections = config, config.hidden, projections
+
+    def layers(self, module: str) -> WeightTable:
+        table: WeightTable = {}
+        for index, layer in enumerate(self.config.layers):
+            table |= within(f"layers.{index}", self.layer(f"{module}.{index}", layer))
+        return table
 
     def layer(self, module: str, layer: Layer) -> WeightTable:
         table = self.entry("attention", module, "input_layernorm") | self.mixer(module, layer)
@@ -42,7 +49,7 @@ class Tables:
 
     def frequencies(self) -> WeightTable:
         values = self.config.rope_frequencies
-        return {"rope_frequencies": Weight((len(values),), values=values, dtype="float32")} if values else {}
+        return {"rope_frequencies": computed(values, "float32")} if values else {}
 
     def attention(self, module: str) -> WeightTable:
         config, shape = self.config, self.config.attention
@@ -104,6 +111,26 @@ class Tables:
             **within("shared", shared),
         }
 
+    def hyperconnection(self, stem: str, norm: str) -> WeightTable:
+        """What `blocks.streams.collapse` reads."""
+        shape = self.config.blending
+        assert shape
+        logits = shape.streams * (2 + shape.streams)
+        return {
+            "weight": stacked(Part(f"{stem}_fn", (logits, shape.streams * self.hidden))),
+            "base": vector(f"{stem}_base", logits, random_mean=0.0),
+            "scale": vector(f"{stem}_scale", 3, random_mean=0.2),
+            "norm": self.norm(norm, self.hidden),
+        }
+
+    def embedding(self, module: str) -> Weight:
+        """Random tokens must outweigh what random layers add, or every row would choose the same experts."""
+        weight = stacked(self.by_token(module, self.config.vocabulary))
+        return replace(weight, random_deviation=1.0) if self.config.experts else weight
+
+    def head(self, module: str, tokens: int) -> Weight:
+        return stacked(self.by_token(module, tokens), packing="as_stored")
+
     def norm(self, module: str, size: int) -> Weight:
         weight = Weight((size,), (Part(f"{module}.weight", (size,)),), random_mean=1.0)
         return replace(weight, plus=1.0, dtype="float32") if self.config.norms_plus_one else weight
@@ -117,6 +144,9 @@ class Tables:
         """By default, a matrix that reads the residual."""
         rows = sum(split.count * split.size for split in outputs)
         return Part(f"{module}.weight", (rows, inputs or self.hidden), by_rows=outputs)
+
+    def by_token(self, module: str, tokens: int) -> Part:
+        return self.rows(module, Split("vocab_size", tokens, rule="padded"))
 
     def columns(self, module: str, inputs: Split) -> Part:
         """A matrix that adds to the residual."""
@@ -145,6 +175,11 @@ def within(scope: str, table: WeightTable) -> WeightTable:
 def stacked(*parts: Part, packing: Packing = "never") -> Weight:
     rows = sum(sum(map(len, part.rows)) if part.rows else part.shape[0] for part in parts)
     return Weight((rows, *parts[0].shape[1:]), parts, packing=packing)
+
+
+def computed(values: tuple[float, ...], dtype: DType) -> Weight:
+    """One that follows from the config."""
+    return Weight((len(values),), values=values, dtype=dtype)
 
 
 def _bias(part: Part) -> Part:

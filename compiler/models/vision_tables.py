@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from recipec.compiler.models.shapes import TowerShape
-from recipec.compiler.models.tables import stacked, within
+from recipec.compiler.models.tables import computed, stacked, within
 from recipec.compiler.weight_table import Part, Weight, WeightTable
 
 PREFIX = "model.visual."
@@ -14,8 +14,8 @@ def tower_weights(tower: TowerShape, outputs: int) -> WeightTable:
     hidden, merged = tower.hidden, tower.hidden * tower.merge**2
     convolution = Part(f"model.{FIRST_TENSOR}", (hidden, *tower.patch_shape))
     table = {
-        "levels": Weight((len(tower.levels),), values=tower.levels, dtype="float32"),
-        "frequencies": Weight((len(tower.frequencies),), values=tower.frequencies, dtype="float32"),
+        "levels": computed(tower.levels, "float32"),
+        "frequencies": computed(tower.frequencies, "float32"),
         "patches": Weight((hidden, tower.patch_values), (convolution,)),
         "patches_bias": _tensor("patch_embed.proj.bias", hidden),
         "places": _tensor("pos_embed.weight", tower.places, hidden),

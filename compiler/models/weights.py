@@ -1,14 +1,12 @@
 """A whole decoder's weight table, and which of a checkpoint's tensors it has to account for."""
 
-from dataclasses import replace
-
 from recipec.compiler.models.config import DecoderConfig
 from recipec.compiler.models.deepseek_tables import deepseek_tensors, deepseek_weights
 from recipec.compiler.models.glm_tables import GlmTables
 from recipec.compiler.models.qwen_tables import QwenTables
-from recipec.compiler.models.tables import Tables, stacked, within
+from recipec.compiler.models.tables import Tables, within
 from recipec.compiler.models.vision_tables import PREFIX, tower_weights
-from recipec.compiler.weight_table import Part, Split, WeightTable
+from recipec.compiler.weight_table import WeightTable
 from recipec.schema.shards import StoredTensor
 
 _HEAD = "lm_head."
@@ -21,19 +19,15 @@ def decoder_weights(config: DecoderConfig) -> WeightTable:
     if config.windowed:
         return deepseek_weights(config)
     tables = GlmTables if config.blending else QwenTables if config.recurrent else Tables
-    table_shape, trunk = (config.vocabulary, config.hidden), tables(config, "projection")
-    tokens = (Split("vocab_size", config.vocabulary, rule="padded"),)
-    embedding = stacked(Part(f"{config.prefix}embed_tokens.weight", table_shape, by_rows=tokens))
+    trunk = tables(config, "projection")
     table = {
-        # Random tokens must outweigh what random layers add, or every row would choose the same experts.
-        "embedding": replace(embedding, random_deviation=1.0) if config.experts else embedding,
+        "embedding": trunk.embedding(f"{config.prefix}embed_tokens"),
         **trunk.frequencies(),
+        **trunk.layers(f"{config.prefix}layers"),
+        **trunk.ending(config.prefix),
     }
-    for index, layer in enumerate(config.layers):
-        table |= within(f"layers.{index}", trunk.layer(f"{config.prefix}layers.{index}", layer))
-    table |= trunk.ending(config.prefix)
     if not config.tied:
-        table["head"] = stacked(Part(f"{_HEAD}weight", table_shape, by_rows=tokens), packing="as_stored")
+        table["head"] = trunk.head("lm_head", config.vocabulary)
     if config.mtp:
         table |= within("mtp", tables(config, "as_stored").mtp(config.mtp))
     if config.tower:
