@@ -21,6 +21,10 @@ class Blocks:
     def within(self, name: str) -> "Blocks":
         return replace(self, scope=f"{self.scope}.{name}")
 
+    def at(self, scope: str) -> "Blocks":
+        """The same rows in another model, as when a drafter reads the target's embedding."""
+        return replace(self, scope=scope)
+
     def tap(self, name: str, x: Buffer) -> Buffer:
         """Lets a drafter find `x` by name."""
         self.graph.taps[f"{self.scope}.{name}"] = x

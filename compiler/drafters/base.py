@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from recipec import ops
+from recipec.compiler import sampler
 from recipec.compiler.graph import Graph
 from recipec.compiler.rows import Rows, Spans
 from recipec.compiler.sampler import Distributions
@@ -33,6 +34,17 @@ class Drafter(Protocol):
 
     def absorb(self, graph: Graph, spans: Spans, verified: Verified | None) -> None:
         """Brings its state in line with what has just been committed. After a restored prompt nothing is verified."""
+
+
+def draft_distributions(graph: Graph, spans: Spans, drafts: int) -> Distributions:
+    """Room for q, which the verifier needs to have retained."""
+    return Distributions.allocate(graph, "drafter", cells=drafts * spans.table.shape[0])
+
+
+def draw(graph: Graph, rows: Rows, logits: Buffer, q: Distributions) -> None:
+    """One draft after each row, under the request's own sampling policy."""
+    sampler.filter_logits(graph, rows, logits, into=q)
+    sampler.draw_drafts(graph, rows, q)
 
 
 def draft_from_history(graph: Graph, spans: Spans, match: Buffer | None = None) -> None:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.attention import block_attention, rope_angles, store_heads
 from recipec.compiler.blocks.ranks import summed_linear
-from recipec.compiler.drafters.standalone import Attachment, side_by_side
+from recipec.compiler.drafters.standalone import Attachment, block_features
 from recipec.compiler.models import decoder
 from recipec.compiler.models.config import DecoderConfig
 from recipec.compiler.models.shapes import AttentionShape
@@ -20,7 +20,7 @@ class DenseBackbone:
     def absorb(self, net: Blocks) -> None:
         """Every layer caches the same features, each at its own position."""
         eps, angles = self.config.norm_eps, rope_angles(net, "rope_frequencies")
-        features = net.rms_norm(net.linear(side_by_side(net, self.attachment.taps(net)), "fc"), "feature_norm", eps)
+        features = block_features(net, self.attachment.taps(net), eps)
         for index in range(len(self.config.layers)):
             layer = net.within(f"layers.{index}")
             store_heads(layer, layer.linear(features, "qkv"), angles, self._heads, eps)

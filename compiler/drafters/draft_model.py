@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 
 from recipec import ops
-from recipec.compiler import sampler
-from recipec.compiler.drafters.base import Verified, draft_from_history
+from recipec.compiler.drafters.base import Verified, draft_distributions, draft_from_history, draw
 from recipec.compiler.graph import Graph
 from recipec.compiler.network import Network
 from recipec.compiler.rows import Spans, gather_rows, pack_rows
@@ -22,12 +21,11 @@ class ModelDrafter:
         if not drafts:
             return None
         draft_from_history(graph, spans)  # the model consumes those drafts like its own, and carries on from them
-        q = Distributions.allocate(graph, "drafter", cells=drafts * spans.table.shape[0])
+        q = draft_distributions(graph, spans, drafts)
         for step in range(drafts):
             rows = pack_rows(graph, spans, "draft", step)
             x = self.network.body(graph, rows) if step else gather_rows(graph, x, unabsorbed, rows)
-            sampler.filter_logits(graph, rows, self.network.head(graph, rows, x), into=q)
-            sampler.draw_drafts(graph, rows, q)
+            draw(graph, rows, self.network.head(graph, rows, x), q)
         return q
 
     def absorb(self, graph: Graph, spans: Spans, verified: Verified | None) -> None:

@@ -9,10 +9,9 @@ from dataclasses import asdict, dataclass
 from typing import Protocol
 
 from recipec import ops
-from recipec.compiler import sampler
 from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.markov import MarkovHead
-from recipec.compiler.drafters.base import Verified, draft_from_history
+from recipec.compiler.drafters.base import Verified, draft_distributions, draft_from_history, draw
 from recipec.compiler.drafters.standalone import widened
 from recipec.compiler.graph import Graph
 from recipec.compiler.models.shapes import BlockShape
@@ -39,7 +38,7 @@ class BlockDrafter:
         if not drafts:
             return None
         draft_from_history(graph, spans)  # the Markov head carries on from those drafts
-        q = Distributions.allocate(graph, "drafter", cells=drafts * spans.table.shape[0])
+        q = draft_distributions(graph, spans, drafts)
         block = pack_block(graph, spans, self.shape.size, self.shape.mask_token)
         outputs = self.backbone.run(Blocks(graph, block, self.scope))
         markov = MarkovHead(self.shape.markov_kind) if self.shape.markov_rank else None
@@ -54,8 +53,7 @@ class BlockDrafter:
                 logits, token = markov(net, logits, hidden)
             if spans.packing:
                 _rate(net, hidden, token if self.shape.confidence == "with_markov" else None, confidences)
-            sampler.filter_logits(graph, net.rows, widened(net, logits), into=q)
-            sampler.draw_drafts(graph, net.rows, q)
+            draw(graph, net.rows, widened(net, logits), q)
         if packing := spans.packing:
             graph.emit(ops.packing.share_rows, confidences=confidences, spans=spans.table, **asdict(packing))
         return q

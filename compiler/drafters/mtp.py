@@ -7,15 +7,24 @@ cached at its token's position, and a page never depends on what follows it. Pos
 from dataclasses import dataclass
 
 from recipec import ops
-from recipec.compiler import sampler
 from recipec.compiler.blocks import Blocks, rings
-from recipec.compiler.drafters.base import SHORTEST_MATCH, Verified, draft_from_history, find_own_match, own_match
+from recipec.compiler.blocks.selection import Selection
+from recipec.compiler.drafters.base import (
+    SHORTEST_MATCH,
+    Verified,
+    draft_distributions,
+    draft_from_history,
+    find_own_match,
+    own_match,
+)
+from recipec.compiler.drafters.stepping import Step, draw_in_steps
 from recipec.compiler.graph import Graph
 from recipec.compiler.network import Network
-from recipec.compiler.rows import Spans, gather_rows, pack_rows
+from recipec.compiler.rows import Spans
 from recipec.compiler.sampler import Distributions
 from recipec.compiler.spec import MtpSpec
 from recipec.schema import records
+from recipec.schema.buffers import Buffer
 
 REPLACING_MATCH = 8  # tokens; from this length on, copying what followed is taken to beat the layer
 
@@ -32,18 +41,8 @@ class MtpDrafter:
         if self.spec.copies:
             self._continue_copy(graph, spans, 0, REPLACING_MATCH)
         steps = min(drafts, self.spec.steps)
-        q = Distributions.allocate(graph, "drafter", cells=drafts * spans.table.shape[0])
-        rows = pack_rows(graph, spans, "draft")
-        fed, reused = rings.recall(Blocks(graph, rows, "drafter"), self._feedback(graph)), None
-        for step in range(steps):
-            if step:
-                earlier, rows = rows, pack_rows(graph, spans, "draft", step)
-                fed = gather_rows(graph, fed, earlier, rows, back=1)
-            fed, selection = self.target.mtp_body(graph, rows, fed, reused)
-            if selection and self.spec.reuse_selection and not step:
-                reused = selection.reused()
-            sampler.filter_logits(graph, rows, self.target.mtp_head(graph, rows, fed), into=q)
-            sampler.draw_drafts(graph, rows, q)
+        q = draft_distributions(graph, spans, drafts)
+        draw_in_steps(graph, spans, q, steps, self._feedback(graph), self._round_step())
         if steps < drafts:
             self._continue_copy(graph, spans, steps, SHORTEST_MATCH)
         return q
@@ -56,6 +55,19 @@ class MtpDrafter:
             self.target.mtp_body(graph, verified.rows, fed)
         if self.spec.copies:
             find_own_match(graph, spans)
+
+    def _round_step(self) -> Step:
+        """For one round, whose later steps may keep the selection of its first."""
+        reused: Selection | None = None
+
+        def step(net: Blocks, fed: Buffer, depth: int) -> tuple[Buffer, Buffer]:
+            nonlocal reused
+            fed, selection = self.target.mtp_body(net.graph, net.rows, fed, reused)
+            if selection and self.spec.reuse_selection and not depth:
+                reused = selection.reused()
+            return fed, self.target.mtp_head(net.graph, net.rows, fed)
+
+        return step
 
     def _feedback(self, graph: Graph) -> rings.Ring:
         return rings.ring(graph, "drafter.feedback", layers=1, history=1, columns=self.target.feedback_width)

@@ -1,5 +1,6 @@
 """What the stand-alone drafters share: the target's taps, and an embedding and a head that may be the target's."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial, reduce
 
@@ -21,20 +22,26 @@ class Attachment:
     own: Standalone
 
     def taps(self, net: Blocks) -> list[Buffer]:
-        """For the rows that the target has just run."""
-        return [net.graph.taps[f"{self.target.role}.layers.{layer}.input"] for layer in self.own.taps]
+        return layer_inputs(net, self.target, self.own.taps)
 
     def embed(self, net: Blocks) -> Buffer:
-        return embed(net if net.weight_if_any("embedding") else self._targets(net), "embedding")
+        return embed(net if net.weight_if_any("embedding") else net.at(self.target.role), "embedding")
 
     def logits(self, net: Blocks, x: Buffer) -> Buffer:
         """Over the drafter's vocabulary."""
         if net.weight_if_any("head"):
             return gathered_logits(net, x, "head", self.own.vocabulary, None)
-        return layers.logits(self._targets(net), self.target.config, x)
+        return layers.logits(net.at(self.target.role), self.target.config, x)
 
-    def _targets(self, net: Blocks) -> Blocks:
-        return Blocks(net.graph, net.rows, self.target.role)
+
+def layer_inputs(net: Blocks, target: Model, taps: Sequence[int]) -> list[Buffer]:
+    """The target's taps, for the rows that it has just run."""
+    return [net.graph.taps[f"{target.role}.layers.{layer}.input"] for layer in taps]
+
+
+def block_features(net: Blocks, taps: list[Buffer], eps: float) -> Buffer:
+    """What every layer of DFlash or DSpark caches of the target."""
+    return net.rms_norm(net.linear(side_by_side(net, taps), "fc"), "feature_norm", eps)
 
 
 def side_by_side(net: Blocks, parts: list[Buffer]) -> Buffer:

@@ -5,16 +5,30 @@ token's position. So a page never depends on what follows it.
 """
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 
 from recipec import ops
-from recipec.compiler import sampler
 from recipec.compiler.blocks import Blocks, rings
-from recipec.compiler.drafters.base import Verified, draft_from_history
+from recipec.compiler.drafters.base import Verified, draft_distributions, draft_from_history, draw
 from recipec.compiler.graph import Graph
 from recipec.compiler.rows import Spans, gather_rows, pack_rows
 from recipec.compiler.sampler import Distributions
 from recipec.schema import records
 from recipec.schema.buffers import Buffer
+
+Step = Callable[[Blocks, Buffer, int], tuple[Buffer, Buffer]]  # as `SteppingDrafter.step`
+
+
+def draw_in_steps(graph: Graph, spans: Spans, q: Distributions, steps: int, features: rings.Ring, step: Step) -> None:
+    """The first step is fed the target's feature from the ring, and each later one the output of the step before."""
+    net = Blocks(graph, pack_rows(graph, spans, "draft"), "drafter")
+    fed = rings.recall(net, features)
+    for depth in range(steps):
+        if depth:
+            earlier, net = net.rows, Blocks(graph, pack_rows(graph, spans, "draft", depth), "drafter")
+            fed = gather_rows(graph, fed, earlier, net.rows, back=1)
+        fed, logits = step(net, fed, depth)
+        draw(graph, net.rows, logits, q)
 
 
 class SteppingDrafter(ABC):
@@ -34,16 +48,8 @@ class SteppingDrafter(ABC):
         if not drafts:
             return None
         draft_from_history(graph, spans)  # the steps consume those drafts like their own, and carry on from them
-        q = Distributions.allocate(graph, "drafter", cells=drafts * spans.table.shape[0])
-        net = Blocks(graph, pack_rows(graph, spans, "draft"), "drafter")
-        fed = rings.recall(net, self._ring(graph))
-        for depth in range(drafts):
-            if depth:
-                earlier, net = net.rows, Blocks(graph, pack_rows(graph, spans, "draft", depth), "drafter")
-                fed = gather_rows(graph, fed, earlier, net.rows, back=1)
-            fed, logits = self.step(net, fed, depth)
-            sampler.filter_logits(graph, net.rows, logits, into=q)
-            sampler.draw_drafts(graph, net.rows, q)
+        q = draft_distributions(graph, spans, drafts)
+        draw_in_steps(graph, spans, q, drafts, self._ring(graph), self.step)
         return q
 
     def absorb(self, graph: Graph, spans: Spans, verified: Verified | None) -> None:

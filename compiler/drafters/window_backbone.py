@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.ranks import embed
-from recipec.compiler.drafters.standalone import side_by_side
+from recipec.compiler.drafters.standalone import block_features, layer_inputs
 from recipec.compiler.models import Model, deepseek, layers
 from recipec.compiler.models.config import OwnDspark
 from recipec.schema.buffers import Buffer
@@ -18,14 +18,13 @@ class WindowBackbone:
     def absorb(self, net: Blocks) -> None:
         """Rejected rows land past the accepted ones in the rings, where no block looks."""
         config = self.own.config
-        taps = [net.graph.taps[f"{self.target.role}.layers.{layer}.input"] for layer in self.own.taps]
-        features = net.rms_norm(net.linear(side_by_side(net, taps), "fc"), "feature_norm", config.norm_eps)
+        features = block_features(net, layer_inputs(net, self.target, self.own.taps), config.norm_eps)
         windows = deepseek.window_layers(net, config)
         for index in range(len(config.layers)):
             windows.remember(net.within(f"layers.{index}"), features)
 
     def run(self, net: Blocks) -> tuple[Buffer, Buffer]:
         """The confidence head reads the vectors before their norm."""
-        config, targets = self.own.config, Blocks(net.graph, net.rows, self.target.role)
+        config, targets = self.own.config, net.at(self.target.role)
         x = deepseek.run_layers(net, config, embed(targets, "embedding"), block=True)
         return layers.logits(targets, config, net.rms_norm(x, "norm", config.norm_eps)), x

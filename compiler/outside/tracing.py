@@ -44,7 +44,7 @@ class OutsideDrafter(SteppingDrafter):
         return net.graph.taps[f"{self.target.model.role}.final"]
 
     def step(self, net: Blocks, fed: Buffer, depth: int) -> tuple[Buffer, Buffer]:
-        own, targets = self.outline.passes[depth], Blocks(net.graph, net.rows, self.target.model.role)
+        own, targets = self.outline.passes[depth], net.at(self.target.model.role)
         state, x = _traced(net, own, [fed, targets.embed("embedding")], shift=1)
         return state, net.logits(x, own.head, None) if own.head else layers.logits(targets, self.target.model.config, x)
 
