@@ -1,4 +1,4 @@
-"""Tile shapes: measured ones from a table for each architecture, and otherwise a rule that fits its shared memory."""
+"""A product's tile: a measured one from its architecture's table, or else by a rule that fits its shared memory."""
 
 import functools
 import math
@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from recipec.codegen.kernel import power_of_two
 from recipec.codegen.tuned_tiles import read_tiles, tuned_table
-from recipec.schema.buffers import PAGE_TOKENS, DType, Layout
+from recipec.schema.buffers import DType, Layout
 from recipec.schema.errors import RecipecError
 from recipec.schema.targets import SHARED_KIB
 
@@ -16,19 +16,11 @@ SCALED_DEPTH = 128  # of a step over block FP8, whose sum takes one scale; a ste
 TALL_ROWS = 64  # a tile of `multiply.j2` with fewer is short
 
 _MULTIPROCESSORS = 132  # of a large card
-_WIDE_HEAD = 256  # dimensions; a latent is wider
-_NARROW_PLAIN = (
-    16 * _MULTIPROCESSORS // 4,
-    2048,
-)  # the most outputs and fewest inputs of a plain weight that is sliced
+# The most outputs and the fewest inputs of a weight that is sliced.
+_NARROW_PLAIN = (16 * _MULTIPROCESSORS // 4, 2048)
 _NARROW_PACKED = (64 * _MULTIPROCESSORS, 1024)
-_WEIGHT_BITS: dict[Layout, float] = {
-    "plain": 16,
-    "nvfp4": 4.5,
-    "mxfp4": 4.25,
-    "mxfp8": 8.25,
-    "fp8": 8.25,
-}  # with scales
+# With their scales.
+_WEIGHT_BITS: dict[Layout, float] = {"plain": 16, "nvfp4": 4.5, "mxfp4": 4.25, "mxfp8": 8.25, "fp8": 8.25}
 
 
 @dataclass(frozen=True)
@@ -107,27 +99,10 @@ class Product:
         return self.slices in (1, tile.warps)
 
 
-@dataclass(frozen=True)
-class AttentionTile:
-    rows: int  # (token, query head) pairs that share a key head
-    warps: int
-    stages: int
-
-
-@dataclass(frozen=True)
-class SparseTile:
-    heads: int  # at most, of those that share a key head
-    entries: int  # of the cache, which one row's query heads take in at a time
-    warps: int
-    stages: int
-
-
 def product_tile(target: str, dtype: DType, product: Product) -> ProductTile:
     rows, outputs, inputs = product.rows, product.outputs, product.inputs
-    if dtype == "float32":  # for comparisons, not for speed: IEEE products do not use tensor cores
-        return (
-            _float32_left_tile(product) if product.weight_left else ProductTile(16 if rows <= 32 else 64, 64, 32, 4, 2)
-        )
+    if dtype == "float32":
+        return _float32_tile(product)
     if measured := measured_tiles(target).get(product.key):
         if not product.suits(measured):
             raise RecipecError(f"the tile for {product.key} would change a row's bits; delete {tuned_table(target)}")
@@ -147,28 +122,6 @@ def head_tile(dtype: DType, rows: int, inputs: int) -> ProductTile:
     if rows <= 32:
         return ProductTile(16, 64, depth, warps=4, stages=4, prefetch=2 * inputs)
     return ProductTile(64, 64 if dtype == "float32" else 128, depth, warps=4, stages=3)
-
-
-def attention_tile(target: str, dtype: DType, head_size: int, striped: bool, width: int) -> AttentionTile:
-    """Stages change when pages are fetched, and no arithmetic."""
-    if dtype == "float32":
-        return AttentionTile(16, warps=4, stages=1)
-    page_bytes = 2 * PAGE_TOKENS * power_of_two(head_size) * 2  # of one head's keys and values
-    stages = 3 if 5 * page_bytes <= SHARED_KIB[target] * 1024 else 2
-    if not striped and width <= PAGE_TOKENS and stages == 3:
-        stages = 7  # a short chunk has few blocks, each of which walks the whole context and waits on memory
-    # The queries of 64 rows take half as much as a page, and must fit beside one with room to spare.
-    prompt_rows = 64 if 2 * page_bytes <= SHARED_KIB[target] * 1024 else 32
-    return AttentionTile(16 if striped else prompt_rows, warps=4, stages=stages)
-
-
-def sparse_tile(target: str, dtype: DType, head_size: int, striped: bool) -> SparseTile:
-    """An entry's address takes two loads, so a prompt's loop needs three stages for each tile that it fetches ahead."""
-    if dtype == "float32":
-        return SparseTile(16, 16 if head_size > _WIDE_HEAD else 32, warps=4, stages=1)
-    if head_size > _WIDE_HEAD:
-        return SparseTile(16, 32, warps=4, stages=4) if striped else SparseTile(32, 32, warps=8, stages=4)
-    return SparseTile(16, 64, warps=4, stages=1) if striped else SparseTile(16, 32, warps=4, stages=4)
 
 
 def _few_row_tile(rows: int, outputs: int) -> ProductTile:
@@ -247,7 +200,10 @@ def _tall_tile(product: Product, rows: int, columns: int) -> ProductTile:
     return ProductTile(rows, columns, 64 if plain else SCALED_DEPTH, warps=columns // 16, stages=4 if plain else 3)
 
 
-def _float32_left_tile(product: Product) -> ProductTile:
+def _float32_tile(product: Product) -> ProductTile:
+    """For comparisons, not for speed: IEEE products do not use tensor cores."""
+    if not product.weight_left:
+        return ProductTile(16 if product.rows <= 32 else 64, 64, 32, warps=4, stages=2)
     depth = 32 if product.layout == "plain" else SCALED_DEPTH
     if product.rows > 32:
         return ProductTile(TALL_ROWS, 32, depth, warps=4, stages=2)

@@ -1,8 +1,7 @@
 """Sparse attention: a row scores the closed groups of tokens before it, and attends to the best and to the open one.
 
-A row that stands at position i has (i + 1) // group closed groups. `shift` is as in `ops.attention`. A layer's
-compressed `keys` are [page, PAGE_TOKENS / group, size]. Each lies in the page of its group's last entry, so a full page
-does not depend on what follows it. A row of `chosen` lists as many groups as the budget allows, in ascending order.
+A row that stands at position i has (i + 1) // group closed groups. `shift` is as in `ops.attention`, and `keys`
+as in `ops.group_keys`. A row of `chosen` lists as many groups as the budget allows, in ascending order.
 
 A selector may be confined to a row's `candidates`, which are blocks of `block` groups. They are listed like `chosen`,
 and the block of the last closed group is one without being listed. Scores then count only the groups in those blocks.
@@ -13,86 +12,13 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from recipec.ops.attention import angles_at, attended, placed, rotated, store_gated
-from recipec.ops.layers import normalized
-from recipec.ops.registry import In, InOut, MaybeIn, Out, op
-from recipec.ops.rings import live_lanes, remember, with_history
+from recipec.ops.attention import attended, store_gated
+from recipec.ops.group_keys import key_places
+from recipec.ops.registry import In, MaybeIn, Out, op
 from recipec.schema.buffers import PAGE_TOKENS
 from recipec.schema.records import Lane
 
 _ROWS_AT_ONCE = 256  # bounds the memory of a mask
-
-
-@op
-def compress_keys(
-    projected: In,
-    angles: In,
-    frequencies: In,
-    q_norm: In,
-    k_norm: In,
-    lanes: In,
-    page_table: In,
-    ring: InOut,
-    queries: Out,
-    keys: Out,
-    places: MaybeIn = None,
-    request: MaybeIn = None,
-    *,
-    layer: int,
-    eps: float,
-    shift: int,
-    first_lane: int,
-    batch: int,
-    width: int,
-    line_waves: int = 0,
-    column_waves: int = 0,
-) -> None:
-    """A row ends with query heads and a raw key. Norms and rotates the queries, and remembers the key.
-
-    A row that closes a group stores the mean of its raw keys, normed, and rotated to the group's first position.
-    """
-    _, per_page, size = keys.shape
-    group = PAGE_TOKENS // per_page
-    for slot, own, position in live_lanes(lanes, first_lane, batch):
-        heads = torch.unflatten(projected[own, -size - queries.shape[1] : -size].float(), 1, (-1, size))
-        queries[own] = rotated(normalized(heads, q_norm, eps), angles[own]).flatten(1)
-        closing, members = close_groups(ring[slot, layer], projected[own, -size:], position, group, shift)
-        stands = placed(closing * group, slot, places, request, len(frequencies), line_waves, column_waves)
-        turned = rotated(normalized(members.mean(1, keepdim=True), k_norm, eps), angles_at(stands, frequencies))
-        keys[key_places(page_table[slot], closing, group, shift)] = turned[:, 0].to(keys.dtype)
-
-
-@op
-def pool_keys(
-    projected: In,
-    k_norm: In,
-    k_bias: In,
-    places: In,
-    lanes: In,
-    page_table: In,
-    ring: InOut,
-    keys: Out,
-    *,
-    first_key: int,
-    layer: int,
-    eps: float,
-    shift: int,
-    first_lane: int,
-    batch: int,
-    width: int,
-) -> None:
-    """A row has a raw key from `first_key` on, and then a gate for each of its channels. Remembers both.
-
-    A row that closes a group stores the sum of its keys, each layer-normed and weighted by a softmax over the group:
-    channel by channel, of its gates plus its row of `places`.
-    """
-    group, size = places.shape
-    for slot, own, position in live_lanes(lanes, first_lane, batch):
-        raw = projected[own, first_key : first_key + 2 * size]
-        closing, members = close_groups(ring[slot, layer], raw, position, group, shift)
-        normed = torch.nn.functional.layer_norm(members[..., :size], (size,), k_norm.float(), k_bias.float(), eps)
-        pooled = (normed * (members[..., size:] + places).softmax(1)).sum(1)
-        keys[key_places(page_table[slot], closing, group, shift)] = pooled.to(keys.dtype)
 
 
 @op
@@ -236,14 +162,6 @@ def sparse_attention(
             store_gated(out, own, attended(queries[own], entries, visible[:, seen], scale), gates, first_gate)
 
 
-def close_groups(ring: Tensor, raw: Tensor, position: int, group: int, shift: int) -> tuple[Tensor, Tensor]:
-    """Remembers a lane's rows. Returns the groups that they close, and those groups' rows [group, member, column]."""
-    window, end = with_history(ring, raw, position), position + len(raw) - shift
-    remember(ring, raw, position)
-    closing = torch.arange(max(position - shift, 0) // group, max(end, 0) // group)
-    return closing, window[closing[:, None] * group + torch.arange(group) - (end - len(window))].float()
-
-
 def _slabs(lanes: Tensor, skipped: int, width: int, group: int, shift: int) -> Iterator[tuple[int, int, slice, Tensor]]:
     """For each lane with rows after the first `skipped`: its index, its slot, `width` of them, their closed groups."""
     for index, (slot, first, length, position) in enumerate(lanes.tolist()):
@@ -261,11 +179,6 @@ def _eligible(candidates: Tensor, closed: Tensor, block: int) -> tuple[Tensor, T
     from_list = candidates[:, (places // block).clamp(max=candidates.shape[1] - 1)] * block + places % block
     groups = torch.where(places < listed[:, None] * block, from_list, places + dropped[:, None])
     return groups.clamp(max=int(closed[-1]) - 1), closed - dropped
-
-
-def key_places(pages: Tensor, groups: Tensor, group: int, shift: int) -> tuple[Tensor, Tensor]:
-    last = (groups + 1) * group - 1 + shift
-    return pages[last // PAGE_TOKENS], last % PAGE_TOKENS // group
 
 
 def _visible(choices: Tensor, closed: Tensor, ends: Tensor, group: int) -> Tensor:

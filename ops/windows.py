@@ -10,11 +10,11 @@ import math
 import torch
 from torch import Tensor
 
+from recipec.ops.group_keys import close_groups, key_places
 from recipec.ops.layers import normalized
 from recipec.ops.registry import In, InOut, MaybeIn, MaybeOut, Out, op
 from recipec.ops.rings import live_lanes, remember, with_history
 from recipec.ops.rounding import rounded
-from recipec.ops.selection import close_groups, key_places
 from recipec.schema.buffers import PAGE_TOKENS
 from recipec.schema.records import MAX_WIDTH, Row
 

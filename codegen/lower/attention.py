@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from recipec.codegen import tiles
+from recipec.codegen.attention_tiles import attention_tile
 from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.site import Site, blocks, has_dependent_launch, lowers
 from recipec.ops import attention as ops
@@ -110,7 +111,7 @@ def attend_densely(site: Site, stripes: int = 1, dense_below: int = 0) -> None:
     constants, striped = attention_constants(site), not site.op.attributes.get("prompt")
     heads, kv_heads, size = constants["heads"], constants["kv_heads"], constants["size"]
     batch, width = site.integers("batch", "width").values()
-    tile = tiles.attention_tile(site.target, site.buffers["cache"].dtype, size, striped, width)
+    tile = attention_tile(site.target, site.buffers["cache"].dtype, size, striped, width)
     site.launch(
         "attention",
         [kv_heads * stripes, blocks(min(width, dense_below or width) * heads // kv_heads, tile.rows), batch],

@@ -1,10 +1,8 @@
 """Lowers sparse attention and its selector. Grids depend on the shape; tiles, which settle the bits, do not."""
 
-from recipec.codegen import tiles
+from recipec.codegen.attention_tiles import sparse_tile
 from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.lower import attention
-from recipec.codegen.lower.attention import wave_counts
-from recipec.codegen.lower.rings import ring_constants
 from recipec.codegen.site import Site, blocks, lowers
 from recipec.ops import selection as ops
 from recipec.schema.buffers import PAGE_TOKENS
@@ -21,40 +19,6 @@ _PEAK_BLOCKS = 256  # of groups, to a tile
 # Scores to a tile, and warps. A round has a block to a row and little else to run; the choice is exact with any tile.
 _ROUND_CHOICE = (4096, 16)
 _PROMPT_CHOICE = (1024, 4)
-
-
-@lowers(ops.compress_keys)
-def compress_keys(site: Site) -> None:
-    heads, rotary = site["queries"][1] // site["keys"][1], site["angles"][1]
-    placing = ["places", "request"] if "places" in site.buffers else []
-    _launch_by_row(
-        site, ["frequencies", "q_norm", "k_norm", *placing], {"heads": heads, "rotary": rotary} | wave_counts(site)
-    )
-
-
-@lowers(ops.pool_keys)
-def pool_keys(site: Site) -> None:
-    _launch_by_row(site, ["k_norm", "k_bias", "places"], {"first_key": site.op.attributes["first_key"]})
-
-
-def _launch_by_row(site: Site, early: list[str], constants: Constants) -> None:
-    """For a kernel that is written with `groups.j2`, and named after its op."""
-    per_page, size = site["keys"]
-    batch, width = site.integers("batch", "width").values()
-    site.launch(
-        site.op.name,
-        [width, batch],
-        constants,
-        ring_constants(site),
-        early=["lanes", "page_table", *early],
-        scalars=site.integers("layer", "first_lane"),
-        size=size,
-        group=PAGE_TOKENS // per_page,
-        shift=site.op.attributes["shift"],
-        eps=site.op.attributes["eps"],
-        stride=site["projected"][1],
-        page_stride=site.stride("keys"),
-    )
 
 
 @lowers(ops.score_groups)
@@ -143,7 +107,7 @@ def sparse_attention(site: Site) -> None:
     batch, width, group = site.integers("batch", "width", "group").values()
     budget, size, reuses = site["chosen"][1], constants["size"], "chosen_lanes" in site.buffers
     assert striped or not reuses, "only the rows of a round can reuse a selection"
-    tile = tiles.sparse_tile(site.target, site.buffers["cache"].dtype, size, striped)
+    tile = sparse_tile(site.target, site.buffers["cache"].dtype, size, striped)
     # In a round, tile j of what a row sees belongs to stripe j mod stripes, which as a rule gives a block one tile.
     # Many heads make blocks enough by themselves, and get fewer stripes: each costs a partial result for every head.
     sharing, latent = constants["heads"] // constants["kv_heads"], site["cache"][0] == 1

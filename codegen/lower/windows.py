@@ -3,7 +3,7 @@
 import math
 from dataclasses import asdict
 
-from recipec.codegen import tiles
+from recipec.codegen.attention_tiles import sparse_tile
 from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.lower import attention
 from recipec.codegen.lower.rings import ring_constants
@@ -91,7 +91,7 @@ def attend_window(site: Site) -> None:
     striped, block = not site.op.attributes["prompt"], site.op.attributes.get("block", False)
     selects, window = "chosen" in site.buffers, site["ring"][1] - MAX_WIDTH
     budget = site["chosen"][1] if selects else 0
-    tile = tiles.sparse_tile(site.target, dtype, size, striped)
+    tile = sparse_tile(site.target, dtype, size, striped)
     roomy = SHARED_KIB[site.target] > _LITTLE_SHARED_KIB  # or 32 queries and two tiles of entries would not fit
     tile_rows = min(tile.heads if roomy else 16, max(16, power_of_two(heads)))
     most_tiles = blocks(window + budget + (width if block else 0), tile.entries)

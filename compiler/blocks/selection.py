@@ -62,7 +62,7 @@ class Selector:
         operands = {"queries": queries} | _paged_keys(layer, shape)
         for _, where in lane_groups(layer.rows):
             graph.emit(
-                ops.selection.compress_keys,
+                ops.group_keys.compress_keys,
                 projected=projected,
                 angles=angles,
                 frequencies=self._frequencies,
@@ -93,7 +93,7 @@ class PoolingSelector:
         operands = _paged_keys(layer, shape)
         for _, where in lane_groups(layer.rows):
             layer.graph.emit(
-                ops.selection.pool_keys,
+                ops.group_keys.pool_keys,
                 projected=projected,
                 **{name: layer.weight(f"selector_{name}") for name in ("k_norm", "k_bias", "places")},
                 ring=raw_keys.state,

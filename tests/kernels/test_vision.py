@@ -89,7 +89,7 @@ def rows_case(backend, shift):
     case.graph.emit(ops.vision.show_images, embeddings=embeddings, x=x, **tables, **packed)
     case.graph.emit(ops.attention.rope_angles, out=angles, **turning, **packed)
     case.graph.emit(
-        ops.selection.compress_keys,
+        ops.group_keys.compress_keys,
         projected=x,
         angles=angles,
         **{name: case.given(name, 1 + case.noise(size, scale=0.2)) for name in ("q_norm", "k_norm")},
