@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 import yaml
+from safetensors.torch import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -49,6 +50,13 @@ def tiny_checkpoint(folder: Path, family: str, *, seed: int = 0, tokenizer: bool
     if tokenizer:
         write_tokenizer(folder)
     return folder
+
+
+def save_checkpoint(folder, config, tensors):
+    """The tensors may be views of one another."""
+    folder.mkdir(parents=True)
+    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
 
 
 def experts_apart(name, tensor):

@@ -7,12 +7,12 @@ import json
 import re
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoConfig
 from transformers.models.glm5_next import modeling_glm5_next as glm
 
-from tests.checkpoints import experts_apart, write_tokenizer
+from tests.checkpoints import experts_apart, save_checkpoint, write_tokenizer
 
 TEXT_CONFIG = {
     "vocab_size": 272,
@@ -64,9 +64,7 @@ def tiny_glm(folder, *, seed=0, tokenizer=False, mtp=True, **config):
     for prefix, module in modules_of(published).items():
         for name, tensor in sorted(module.state_dict(prefix=prefix).items()) if mtp or not prefix else ():
             tensors |= as_released(name, _random_like(name, tensor, generator).bfloat16())
-    folder.mkdir(parents=True)
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(published))
+    save_checkpoint(folder, published, tensors)
     if tokenizer:
         write_tokenizer(folder)
     return folder

@@ -7,11 +7,11 @@ import copy
 import json
 
 import torch
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import nn
 from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 
-from tests.checkpoints import experts_apart, write_tokenizer
+from tests.checkpoints import experts_apart, save_checkpoint, write_tokenizer
 
 EOS = 2
 
@@ -120,9 +120,7 @@ def save_as_released(folder, published, modules, fused=None):
             tensors |= _as_released(name, tensor, together, text.get("split_ngram_parts"))
     if text["tie_word_embeddings"]:
         del tensors["lm_head.weight"]
-    folder.mkdir(parents=True)
-    save_file({name: tensor.clone() for name, tensor in tensors.items()}, folder / "model.safetensors")
-    (folder / "config.json").write_text(json.dumps(published))
+    save_checkpoint(folder, published, tensors)
 
 
 def text_config(published):

@@ -16,6 +16,29 @@ def stored(dtype, *shape):
     return StoredTensor(Path("unread"), dtype, shape, 0, math.prod(shape) * BYTES[dtype])
 
 
+def matrix(name, rows, columns, kind):
+    """A packed matrix and its scales. Those of csf_32x2_v1 have the sizes of GLM's experts."""
+    scale = f"{name}_scale"
+    fp8 = {name: stored("F8_E4M3", rows, columns)}
+    fp4 = {name: stored("U8", rows, columns // 2), f"{scale}_2": stored("F32")}
+    match kind:
+        case "mxfp8":
+            return fp8 | {scale: stored("U8", rows, columns // 32)}
+        case "fp8":
+            return fp8 | {f"{scale}_inv": stored("F32", rows // 128, columns // 128)}
+        case "modelopt_fp8":
+            return fp8 | {scale: stored("F32", rows // 128, 1, columns // 128, 1)}
+        case "nvfp4":
+            return fp4 | {scale: stored("F8_E4M3", rows, columns // 16)}
+        case "csf":
+            streams = {"fixed": ("U8", rows // 16, 16 + columns // 2), "exceptions": ("U32", 7)}
+            return fp4 | {f"{scale}.nvfp4_csf_{stream}": stored(*form) for stream, form in streams.items()}
+        case "csf_32x2_v1":
+            streams = {"bases": ("U8", rows), "codes": ("U8", 262144), "exceptions": ("U16", 9)}
+            streams |= {"page_bases": ("U32", 32), "offsets": ("U16", 8224)}
+            return fp4 | {f"{scale}.csf32_{stream}": stored(*form) for stream, form in streams.items()}
+
+
 def tensors_read(bands, listing, prefix=""):
     """By identity, since a listing's tensors have no place that tells them apart."""
     own = [band for name, parts in bands.items() if name.startswith(prefix) for band in parts]

@@ -16,7 +16,7 @@ from recipec.compiler.models import open_model
 from recipec.compiler.models.families import flattened
 from recipec.compiler.spec import ModelSpec
 from recipec.schema.errors import CheckpointError
-from tests.compiler.listings import gibibytes, stored, tensors_read
+from tests.compiler.listings import gibibytes, matrix, stored, tensors_read
 from tests.conftest import RECIPES
 from tests.glm import as_released, modules_of, published_config
 
@@ -31,7 +31,7 @@ LATENT = rf"layers\.(?!({KDA_LAYERS})\.)\d+\.self_attn\.(q_a|q_b|kv_a|o)_proj|sh
 FP8 = {rf"\.experts\.|{DENSE}|{LATENT}": "fp8"}
 FP4 = {
     r"45\.mlp\.experts": "nvfp4",
-    r"\.experts\.": "csf",
+    r"\.experts\.": "csf_32x2_v1",
     rf"45\.(self_attn.*\.weight|mlp\.shared)|{DENSE}|layers\.({KDA_LAYERS})\.self_attn\.[qkvo]_proj|lm_head": "mxfp8",
     LATENT: "modelopt_fp8",
 }
@@ -43,22 +43,6 @@ def shapes():
         modules = modules_of(CONFIG)
     tensors = (item for prefix, module in modules.items() for item in module.state_dict(prefix=prefix).items())
     return {name: tuple(view.shape) for item in tensors for name, view in as_released(*item).items()}
-
-
-def matrix(name, rows, columns, kind):
-    if kind in ("nvfp4", "csf"):
-        listing = {name: stored("U8", rows, columns // 2), f"{name}_scale_2": stored("F32")}
-        if kind == "nvfp4":
-            return listing | {f"{name}_scale": stored("F8_E4M3", rows, columns // 16)}
-        streams = {"bases": ("U8", rows), "codes": ("U8", 262144), "exceptions": ("U16", 9)}
-        streams |= {"page_bases": ("U32", 32), "offsets": ("U16", 8224)}
-        return listing | {f"{name}_scale.csf32_{stream}": stored(*form) for stream, form in streams.items()}
-    scale = {
-        "mxfp8": {f"{name}_scale": stored("U8", rows, columns // 32)},
-        "fp8": {f"{name}_scale_inv": stored("F32", rows // 128, columns // 128)},
-        "modelopt_fp8": {f"{name}_scale": stored("F32", rows // 128, 1, columns // 128, 1)},
-    }
-    return {name: stored("F8_E4M3", rows, columns)} | scale[kind]
 
 
 def release(shapes, formats):
@@ -75,7 +59,7 @@ def planned(listing, ranks=1, mtp=True):
 
 
 def expanded_gibibytes(shapes):
-    listing = release(shapes, {pattern: kind.replace("csf", "nvfp4") for pattern, kind in FP4.items()})
+    listing = release(shapes, {pattern: kind.replace("csf_32x2_v1", "nvfp4") for pattern, kind in FP4.items()})
     return sum(tensor.size for tensor in listing.values()) / 2**30
 
 

@@ -18,7 +18,7 @@ from recipec.compiler.models import open_model
 from recipec.compiler.models.families import flattened
 from recipec.compiler.spec import ModelSpec
 from recipec.schema.errors import CheckpointError
-from tests.compiler.listings import gibibytes, stored, tensors_read
+from tests.compiler.listings import gibibytes, matrix, stored, tensors_read
 from tests.conftest import RECIPES
 from tests.qwen import mtp_module, text_config
 
@@ -54,14 +54,9 @@ def bf16_release(logical):
 
 
 def expert_matrix(name, rows, columns):
-    listing = {f"{name}.weight": stored("U8", rows, columns // 2), f"{name}.weight_scale_2": stored("F32")}
     if name.startswith("mtp."):
-        return listing | {f"{name}.weight_scale": stored("F8_E4M3", rows, columns // 16)}
-    return listing | {
-        f"{name}.weight_scale.nvfp4_csf_fixed": stored("U8", rows // 16, 16 + columns // 2),
-        f"{name}.weight_scale.nvfp4_csf_exceptions": stored("U32", 7),
-        f"{name}.input_scale": stored("F32"),
-    }
+        return matrix(f"{name}.weight", rows, columns, "nvfp4")
+    return matrix(f"{name}.weight", rows, columns, "csf") | {f"{name}.input_scale": stored("F32")}
 
 
 @pytest.fixture(scope="module")
@@ -73,16 +68,15 @@ def fp4_release(bf16_release):
             experts, rows, columns = tensor.shape
             matrices = ("gate_proj", "up_proj") if last == "gate_up_proj" else (last,)
             for expert in range(experts):
-                for matrix in matrices:
-                    listing |= expert_matrix(f"{module}.{expert}.{matrix}", rows // len(matrices), columns)
+                for own in matrices:
+                    listing |= expert_matrix(f"{module}.{expert}.{own}", rows // len(matrices), columns)
         elif ".shard_" in name:
             rows, columns = tensor.shape
             listing[name] = stored("U8", rows, columns // 2)
             listing[f"{name}_scale"] = stored("F8_E4M3", rows, columns // 16)
             listing[f"{module.rpartition('.')[0]}.weight_scale_2"] = stored("F32", 1)
         elif MXFP8.fullmatch(name):
-            rows, columns = tensor.shape
-            listing |= {name: stored("F8_E4M3", rows, columns), f"{name}_scale": stored("U8", rows, columns // 32)}
+            listing |= matrix(name, *tensor.shape, "mxfp8")
         else:
             listing[name] = stored("F32", *tensor.shape) if FLOAT32.fullmatch(name) else tensor
     return listing
