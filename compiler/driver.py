@@ -79,7 +79,8 @@ def compile_recipe(
     stored = dict(inputs.stored)
     if weights and "drafter" in stored and resolved.models[1].model.standalone:
         theirs = stored["target"].bands if "target" in stored else {}
-        settled = settle_bands(stored["drafter"].bands, theirs, resolved.models[0].model.config)
+        config, has_draft_head = resolved.models[0].model.config, bool(resolved.spec.target.draft_head)
+        settled = settle_bands(stored["drafter"].bands, theirs, config, has_draft_head)
         stored["drafter"] = replace(stored["drafter"], bands=settled)
     spec = replace(resolved.spec, bands={role: tensors.bands for role, tensors in stored.items()})
     with reporter.bar("Building kernels", transient=targets == (CPU,)) as bar:

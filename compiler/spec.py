@@ -23,6 +23,7 @@ class ModelSpec:
     vision: bool = False  # and its vision tower
     processor: dict[str, Any] | None = None  # the config of that tower's image processor, if the checkpoint has one
     draft_block: int = 0  # rows; unless it is 0, its own DSpark layers are compiled too
+    draft_head: Quantize | None = None  # it also holds a copy of its head, packed so, for its drafter
     rounds_caches: bool = True  # if the model was trained so
     token_classes: tuple[int, ...] = ()  # from its tokenizer, if it has Engram
     full_checkpoints: bool = False  # the reference for the compact recurrent commit

@@ -10,6 +10,8 @@ Packing = Literal[
     "as_stored",  # packed if the checkpoint has it so; `model.quantize` leaves it alone
     "projection",  # `model.quantize` packs it too
     "bulk",  # experts and lookup tables: most of the bytes of a model that has them
+    "mxfp8",  # packed so, whatever `model.quantize` says
+    "nvfp4",
 ]
 
 RANK = "rank"  # a weight that every split model is given: int32 [1], the number of the rank that holds it

@@ -10,10 +10,13 @@ from recipec.compiler.models.standalone_tables import DRAFT_COLUMNS, draft_colum
 _COMPARED_ROWS = 1024
 
 
-def settle_bands(own: Bands, target: Bands, config: DecoderConfig) -> Bands:
+def settle_bands(own: Bands, target: Bands, config: DecoderConfig, has_draft_head: bool) -> Bands:
     """Drops copies of the `target`'s embedding and head, and inverts the map of a reduced vocabulary."""
-    theirs = {"embedding": target.get("embedding"), "head": target.get("embedding" if config.tied else "head")}
+    theirs = {"embedding": target.get("embedding"), "head": target.get(config.head)}
     bands = {name: mine for name, mine in own.items() if not _equal(mine, theirs.get(name))}
+    if has_draft_head and "head" in bands:
+        complaint = "is not a copy of the target's head, which is the one that drafter.head packs; remove that key"
+        raise Reader(bands["head"][0].pieces[0].source).error(complaint)
     if DRAFT_COLUMNS in bands:
         (offsets,) = bands[DRAFT_COLUMNS]
         bands |= choose_bands({DRAFT_COLUMNS: draft_columns(_tokens(offsets, config), config.vocabulary)}, None, None)

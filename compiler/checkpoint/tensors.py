@@ -11,6 +11,7 @@ from recipec.compiler.formats.declared import MODELOPT_FILE, refuse_unimplemente
 from recipec.compiler.formats.sources import match_tensors
 from recipec.compiler.hashing import in_parallel
 from recipec.compiler.models import Model
+from recipec.compiler.models.draft_head import refuse_packed_head
 from recipec.compiler.models.standalone_tables import DRAFT_COLUMNS
 from recipec.compiler.progress import Reporter
 from recipec.compiler.wording import listed
@@ -56,7 +57,9 @@ def preview_bands(checkpoint: Checkpoint, model: Model, quantize: Quantize | Non
 def plan_weights(model: Model, stored: dict[str, StoredTensor], label: str, quantize: Quantize | None = None) -> Bands:
     """Each weight's layout and sources, from the headers alone."""
     weights, tensors = model.matching(stored)
-    return choose_bands(weights, match_tensors(weights, tensors, label), quantize, label, model.ranks)
+    bands = choose_bands(weights, match_tensors(weights, tensors, label), quantize, label, model.ranks)
+    refuse_packed_head(bands, label)
+    return bands
 
 
 def tensor_names(checkpoint: Checkpoint, pickled: bool = False) -> list[str]:

@@ -9,6 +9,7 @@ from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.ranks import embed, gathered_logits
 from recipec.compiler.blocks.streams import join
 from recipec.compiler.models import Model, layers
+from recipec.compiler.models.draft_head import DRAFT_HEAD
 from recipec.compiler.models.standalone_config import Standalone
 from recipec.compiler.models.standalone_tables import DRAFT_COLUMNS
 from recipec.schema.buffers import Buffer
@@ -29,9 +30,11 @@ class Attachment:
 
     def logits(self, net: Blocks, x: Buffer) -> Buffer:
         """Over the drafter's vocabulary."""
-        if net.weight_if_any("head"):
+        targets = net.at(self.target.role)
+        # Under `drafter.head` its own must be a copy of the target's, which is dropped only once its values are read.
+        if net.weight_if_any("head") and not targets.weight_if_any(DRAFT_HEAD):
             return gathered_logits(net, x, "head", self.own.vocabulary, None)
-        return layers.logits(net.at(self.target.role), self.target.config, x)
+        return layers.draft_logits(targets, self.target.config, x)
 
 
 def layer_inputs(net: Blocks, target: Model, taps: Sequence[int]) -> list[Buffer]:

@@ -27,4 +27,4 @@ class WindowBackbone:
         """The confidence head reads the vectors before their norm."""
         config, targets = self.own.config, net.at(self.target.role)
         x = deepseek.run_layers(net, config, embed(targets, "embedding"), block=True)
-        return layers.logits(targets, config, net.rms_norm(x, "norm", config.norm_eps)), x
+        return layers.draft_logits(targets, config, net.rms_norm(x, "norm", config.norm_eps)), x

@@ -75,6 +75,8 @@ def choose_bands(
 
 
 def _asked_layout(weight: Weight, quantize: Quantize | None, has_bulk: bool) -> Layout | None:
+    if weight.packing == "mxfp8" or weight.packing == "nvfp4":
+        return weight.packing
     if not quantize or weight.packing not in ("projection", "bulk"):
         return None
     return "nvfp4" if quantize == "nvfp4" and (weight.packing == "bulk" or not has_bulk) else "mxfp8"

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from recipec.compiler.models import attention_config, deepseek_config, glm_config, qwen_config, standalone_config
 from recipec.compiler.models.config import DecoderConfig
+from recipec.compiler.models.draft_head import with_draft_head
 from recipec.compiler.models.families import model_type
 from recipec.compiler.models.published import UNIMPLEMENTED, refuse_unimplemented
 from recipec.compiler.models.shapes import BlockShape
@@ -78,7 +79,7 @@ def open_model(spec: ModelSpec) -> Model:
         weights = standalone_weights(config, standalone)
     else:
         config, standalone = read_config(spec), None
-        weights = decoder_weights(config)
+        weights = with_draft_head(decoder_weights(config), config, spec.draft_head)
     if spec.ranks > 1:
         check_splits(weights, spec.ranks, spec.origin)
     return Model(spec.role, config.per_rank(spec.ranks), weights, spec.ranks, standalone)

@@ -85,6 +85,11 @@ class DecoderConfig:
     delta_by_key_head: bool = False  # two projections, each of which holds a key head's share of several outputs
 
     @property
+    def head(self) -> str:
+        """The weight that makes the logits."""
+        return "embedding" if self.tied else "head"
+
+    @property
     def windowed(self) -> bool:
         return isinstance(self.attention, WindowShape)
 

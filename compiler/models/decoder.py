@@ -3,7 +3,7 @@
 from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.streams import join
 from recipec.compiler.models.config import DecoderConfig, Layer
-from recipec.compiler.models.layers import TokenMixers, embed_inputs, feed_forward, logits
+from recipec.compiler.models.layers import TokenMixers, draft_logits, embed_inputs, feed_forward, logits
 from recipec.schema.buffers import Buffer
 
 
@@ -32,7 +32,7 @@ def mtp_body(net: Blocks, config: DecoderConfig, layer: Layer, mixers: TokenMixe
 
 
 def mtp_head(net: Blocks, config: DecoderConfig, fed: Buffer) -> Buffer:
-    return logits(net, config, fed)
+    return draft_logits(net, config, fed)
 
 
 def run_layer(net: Blocks, config: DecoderConfig, layer: Layer, mixers: TokenMixers, x: Buffer) -> Buffer:

@@ -10,6 +10,7 @@ from recipec.compiler.blocks.recurrence import DeltaLayers
 from recipec.compiler.blocks.selection import PoolingSelector, Selection, Selector
 from recipec.compiler.blocks.vision import placing, show_images
 from recipec.compiler.models.config import DecoderConfig, Layer
+from recipec.compiler.models.draft_head import DRAFT_HEAD
 from recipec.compiler.models.shapes import AttentionShape, LatentShape
 from recipec.schema.buffers import Buffer
 
@@ -80,4 +81,11 @@ def feed_forward(net: Blocks, config: DecoderConfig, layer: Layer, x: Buffer) ->
 
 
 def logits(net: Blocks, config: DecoderConfig, x: Buffer, result: str | None = None) -> Buffer:
-    return gathered_logits(net, net.tap("final", x), "embedding" if config.tied else "head", config.vocabulary, result)
+    return gathered_logits(net, net.tap("final", x), config.head, config.vocabulary, result)
+
+
+def draft_logits(net: Blocks, config: DecoderConfig, x: Buffer) -> Buffer:
+    """For a drafter that borrows the target's head. `net` has the target's scope."""
+    return gathered_logits(
+        net, x, DRAFT_HEAD if net.weight_if_any(DRAFT_HEAD) else config.head, config.vocabulary, None
+    )

@@ -4,7 +4,7 @@ from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.ngrams import add_ngrams
 from recipec.compiler.blocks.streams import Mixed, feed_back, inject, mix, spread
 from recipec.compiler.models.config import DecoderConfig, Layer
-from recipec.compiler.models.layers import TokenMixers, embed_inputs, feed_forward, logits
+from recipec.compiler.models.layers import TokenMixers, draft_logits, embed_inputs, feed_forward, logits
 from recipec.compiler.models.shapes import StreamShape
 from recipec.schema.buffers import Buffer
 
@@ -34,7 +34,7 @@ def mtp_body(net: Blocks, config: DecoderConfig, layer: Layer, mixers: TokenMixe
 
 
 def mtp_head(net: Blocks, config: DecoderConfig, fed: Buffer) -> Buffer:
-    return logits(net, config, _mix(net, "mtp.streams", config, fed).x)
+    return draft_logits(net, config, _mix(net, "mtp.streams", config, fed).x)
 
 
 def _layer(net: Blocks, config: DecoderConfig, layer: Layer, mixers: TokenMixers, residual: Buffer) -> Buffer:

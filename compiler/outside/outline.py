@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from recipec.compiler import models
 from recipec.compiler.models.config import DecoderConfig
+from recipec.compiler.models.draft_head import with_draft_head
 from recipec.compiler.models.published import Size, validated
 from recipec.compiler.models.shapes import AttentionShape
 from recipec.compiler.outside.interface import Call, Drafter, Model, Net, Notes, Value
@@ -41,8 +42,10 @@ class _Published(BaseModel):
 
 
 def open_any(spec: ModelSpec) -> models.Model:
-    if spec.outline:
-        return models.Model(spec.role, spec.outline.config, spec.outline.weights)
+    if outline := spec.outline:
+        return models.Model(
+            spec.role, outline.config, with_draft_head(outline.weights, outline.config, spec.draft_head)
+        )
     return models.open_model(spec)
 
 

@@ -46,7 +46,9 @@ class OutsideDrafter(SteppingDrafter):
     def step(self, net: Blocks, fed: Buffer, depth: int) -> tuple[Buffer, Buffer]:
         own, targets = self.outline.passes[depth], net.at(self.target.model.role)
         state, x = _traced(net, own, [fed, targets.embed("embedding")], shift=1)
-        return state, net.logits(x, own.head, None) if own.head else layers.logits(targets, self.target.model.config, x)
+        if own.head:
+            return state, net.logits(x, own.head, None)
+        return state, layers.draft_logits(targets, self.target.model.config, x)
 
 
 def _traced(net: Blocks, noted: Pass, inputs: list[Buffer], shift: int) -> list[Buffer]:

@@ -25,6 +25,7 @@ _MEANINGS = {
     "drafter": "What proposes tokens. A lone value is its kind. Default: the checkpoint's own, else copy.",
     "kind": "With a checkpoint, it is recognised and may be left out.",
     "fixed_width": "The width that serving uses by default. Default: adaptive.",
+    "head": "Drafts go through a copy of the target's head that is packed so. Verification keeps the original.",
     "steps": "The most drafts that the MTP layer makes in a round. Copies fill the rest.",
     "copies": "Whether copies of the request's own text may replace or extend the MTP layer's drafts.",
     "reuse_selection": "Whether later MTP steps keep the first one's sparse selection.",

@@ -25,6 +25,7 @@ WeightSource = Literal["checkpoint", "random"]
 
 MTP_KEYS = ("steps", "copies", "reuse_selection")
 
+_Quantize = Annotated[Quantize, choice(*get_args(Quantize), aliases={"mxfp8": "fp8", "fp4": "nvfp4"})]
 _Width = Annotated[int, count(1, MAX_WIDTH)]
 _Range = Annotated[str, Field(pattern=r"^[0-9]+ *(-|\u2013|\.\.) *[0-9]+$")]
 _Bucket = Annotated[int, count(PAGE_TOKENS, MAX_PREFILL, step=PAGE_TOKENS)]
@@ -58,7 +59,7 @@ class ModelSource(_Section):
     implementation: str | None = None
     weights: Annotated[WeightSource, choice(*get_args(WeightSource))] = "checkpoint"
     config: dict[str, Any] = {}
-    quantize: Annotated[Quantize, choice(*get_args(Quantize), aliases={"mxfp8": "fp8", "fp4": "nvfp4"})] | None = None
+    quantize: _Quantize | None = None
 
 
 class TargetModel(ModelSource):
@@ -71,6 +72,7 @@ class TargetModel(ModelSource):
 class Drafter(ModelSource):
     kind: Annotated[DrafterKind, choice(*get_args(DrafterKind))] = "copy"
     fixed_width: _Width | None = None
+    head: _Quantize | None = None
     # Of the mtp kind.
     steps: Annotated[int, count(1, MAX_WIDTH - 1)] | None = None
     copies: bool | None = None

@@ -10,6 +10,7 @@ from recipec.compiler.progress import Reporter
 from recipec.compiler.recipe import RecipeFile
 from recipec.compiler.recipe.keys import Drafter, ModelSource, Recipe
 from recipec.compiler.resolve.catalog import build_catalog, prefill_buckets, settle_shapes
+from recipec.compiler.resolve.draft_head import check_draft_head
 from recipec.compiler.resolve.limits import settle_context, settle_vocabulary
 from recipec.compiler.resolve.opening import OpenedModel, locate, open_drafter, open_located
 from recipec.compiler.resolve.own_drafter import settle_drafter
@@ -63,6 +64,7 @@ def resolve(
     if drafter and drafter.model.config.recurrent:
         complaint = "is a recurrent model, which cannot take back a rejected draft; use the target's own kind mtp"
         raise origin.error(("drafter",), f"{complaint}, or a draft model with attention alone")
+    check_draft_head(recipe.drafter, target, drafter, origin)
     vocabulary = settle_vocabulary(target, drafter, origin)
     context = settle_context(recipe.capacities.context, models, origin)
     automatic: DType = "float32" if targets == (CPU,) else "bfloat16"
@@ -100,6 +102,7 @@ def _open_models(
         spec,
         mtp=drafting.kind == "mtp",
         draft_block=drafting.block_size or 0,
+        draft_head=drafting.head,
         full_checkpoints=recipe.recurrent_commit == "checkpoints",
         rounds_caches=recipe.model.cache_rounding != "none",
     )
