@@ -1,29 +1,48 @@
-"""The least time that a graph could take: the weights that it must read, at the rate of a large copy."""
+"""The least time that a graph could take: the bytes that it must read, at the rate of a large copy."""
 
+import time
 from collections.abc import Mapping
 
 import torch
 
-from benchmarks.engines import median_of
+from benchmarks.engines import median_of, torch_device
 from recipec.runtime.bundle import Bundle
+from recipec.schema.buffers import PAGE_TOKENS
 from recipec.schema.manifest import Entry
 
 _LOOKUPS = ("embed", "embed_ngrams")  # they read a few rows of a table
+_COPIED_BYTES = {"cuda": 4 << 30, "cpu": 256 << 20}  # several times any cache
 
 
 def copy_rate() -> float:
-    """Bytes read and written per second."""
-    source = torch.randint(255, (4 << 30,), dtype=torch.uint8, device="cuda")
-    target, (begin, end) = torch.empty_like(source), (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    """Bytes read and written per second. It is printed too, with the device's name."""
+    device = torch_device()
+    source = torch.randint(255, (_COPIED_BYTES[device],), dtype=torch.uint8, device=device)
+    rate = 2 * len(source) / _copy_seconds(source)
+    del source
+    torch.cuda.empty_cache()  # the engines allocate from the driver
+    name = torch.cuda.get_device_name() if device == "cuda" else "CPU"
+    print(f"{name}, torch {torch.__version__}, device copy: {rate / 1e9:,.0f} GB/s", flush=True)
+    return rate
 
-    def seconds() -> float:
+
+def _copy_seconds(source: torch.Tensor) -> float:
+    target = torch.empty_like(source)
+
+    def on_host() -> float:
+        began = time.perf_counter()
+        target.copy_(source)
+        return time.perf_counter() - began
+
+    def on_gpu() -> float:
+        begin, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         begin.record()
         target.copy_(source)
         end.record()
         end.synchronize()
         return begin.elapsed_time(end) / 1000
 
-    return 2 * len(source) / median_of(15, seconds)
+    return median_of(15, on_gpu if source.is_cuda else on_host)
 
 
 def weight_bytes(bundle: Bundle, entry: Entry, experts_read: Mapping[str, float] | None = None) -> float:
@@ -38,3 +57,10 @@ def weight_bytes(bundle: Bundle, entry: Entry, experts_read: Mapping[str, float]
             share = (experts_read or columns)[op.reads["chosen"]] / int(op.attributes["experts"])
         total += share * sum(sizes.get(name, 0) for name in op.reads.values())
     return total
+
+
+def cache_bytes(bundle: Bundle, entry: Entry, tokens: float) -> float:
+    """The keys and values that a round of dense attention reads, if its lanes have so many tokens together."""
+    page_sizes = {buffer.name: buffer.size for buffer in bundle.manifest.buffers if buffer.arena == "pages"}
+    caches = [op.reads["cache"] for op in bundle.program(entry).ops if op.name == "attention"]
+    return tokens * sum(page_sizes[name] for name in caches) / PAGE_TOKENS

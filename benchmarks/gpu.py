@@ -15,8 +15,6 @@ from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-import torch
-
 from benchmarks.engines import (
     CONTEXT,
     COPYING,
@@ -96,7 +94,7 @@ def report_model(size: str, path: Path, peer: Connection, rate: float) -> None:
 
 
 def main(folder: Path) -> None:
-    print(f"{torch.cuda.get_device_name()}, {os.cpu_count()} cores, torch {torch.__version__}")
+    print(f"{os.cpu_count()} cores")
     cold, again = (compile_seconds(RECIPES / "llama-8b-random.yaml", folder / "8B", folder / "cache") for _ in range(2))
     bundle = Bundle.open(folder / "8B")
     print(f"8B compile of {len(bundle.manifest.catalog)} graphs: {cold:.1f} s cold, {again:.1f} s unchanged")
@@ -120,7 +118,6 @@ def main(folder: Path) -> None:
         peer.recv()
 
     rate = copy_rate()
-    print(f"device copy: {rate / 1e12:.2f} TB/s")
     for size, peer in peers.items():
         report_model(size, folder / size, peer, rate)
         peer.send(None)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, StoppingCriteria, StoppingCriteriaList
 
-from benchmarks.engines import CONTEXT, POLICY, random_prompt, read_recipe
+from benchmarks.engines import CONTEXT, POLICY, random_prompt, read_recipe, torch_device
 
 
 class Clock(StoppingCriteria):
@@ -49,7 +49,7 @@ def prefill_seconds(model: Any, tokens: int) -> float:
 
 def serve_timings(recipe: str, checkpoint: Path | None, channel: Connection) -> None:
     """A process's work: saves a random checkpoint if asked, warms up, then answers each name with that timing."""
-    with torch.device("cuda"):
+    with torch.device(torch_device()):
         config = AutoConfig.for_model(**read_recipe(recipe)["model"]["config"])
         model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
     if checkpoint:

@@ -2,7 +2,8 @@
 
     python -m benchmarks.profile_ops bundles/llama-8b-random --drafts 7
 
-Launches overlap, so each is charged the time from the end of the launch before it to its own end.
+Launches overlap, so each is charged the time from the end of the launch before it to its own end. On the CPU
+device each op is timed alone.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import re
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import torch
@@ -17,9 +19,12 @@ from torch.autograd.profiler_util import FunctionEvent, Interval
 from torch.profiler import ProfilerActivity, profile
 
 from benchmarks.engines import CONTEXT, COPYING, POLICY, open_engine, random_prompt, run
+from benchmarks.pieces import pausing
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.devices import local_target
+from recipec.runtime.devices.base import Device
 from recipec.schema.manifest import Entry
+from recipec.schema.program import Op
 
 
 def report(path: Path, drafts: int, prompt_tokens: int, prefill: bool) -> None:
@@ -32,27 +37,52 @@ def report(path: Path, drafts: int, prompt_tokens: int, prefill: bool) -> None:
     request = (random_prompt(prompt_tokens, 10, 12), COPYING) if copying else (random_prompt(prompt_tokens), POLICY)
     with open_engine(path, draft_tokens=drafts, adaptive=False, gpu_memory=0.9) as engine:
         run(engine, *request, tokens=2)
-        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        with reporting(engine.device, bundle, entry):
             for _ in range(2 if prefill else 1):
                 run(engine, *request, tokens=1 if prefill else 16)
-    print_costs(bundle, entry, profiler)
 
 
-def print_costs(bundle: Bundle, entry: Entry, profiler: profile) -> None:
+@contextmanager
+def reporting(device: Device, bundle: Bundle, entry: Entry) -> Iterator[None]:
+    """At its end, prints the median costs over the entry's replays within it."""
     program = bundle.program(entry)
-    launches = program.launches[local_target()]
-    kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    symbols = [bundle.manifest.cuda[local_target()].kernels[launch.kernel].symbol for launch in launches]
+    if device.is_host:
+        seconds: list[list[float]] = [[] for _ in program.ops]
+        with pausing(device, program, range(len(seconds)), lambda op: seconds[op].append(device.wait(0))):
+            yield
+        costs = [(op.name, op, 1e6 * statistics.median(each)) for op, each in zip(program.ops, seconds, strict=True)]
+    else:
+        with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+            yield
+        target = local_target()
+        launches = program.launches[target]
+        symbols = [bundle.manifest.cuda[target].kernels[launch.kernel].symbol for launch in launches]
+        kernels = [event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+        ops = [program.ops[launch.op] for launch in launches]
+        costs = list(zip(symbols, ops, launch_microseconds(kernels, symbols), strict=True))
+    _print_costs(f"{bundle.manifest.name} {entry.name}", costs)
+
+
+def launch_microseconds(kernels: list[FunctionEvent], symbols: list[str]) -> list[float]:
+    """For each launch of a graph with these symbols, the median over the graph's whole replays in a timeline."""
     replays = list(_replays(sorted(kernels, key=lambda event: event.time_range.start), symbols))
-    assert replays, f"the profile holds no whole replay of {entry.name}"
-    costs: dict[str, list[float]] = defaultdict(list)
-    for offset, launch in enumerate(launches):
-        weight = program.ops[launch.op].reads.get("weight", "")
-        label = f"{symbols[offset]} {re.sub(r'^target[.](vision[.])?(layers[.][0-9]+[.])?', '', weight)}"
-        spans = (times[offset].end - (times[offset - 1].end if offset else times[0].start) for times in replays)
-        costs[label].append(statistics.median(spans))
-    print(f"{bundle.manifest.name} {entry.name}: {sum(map(sum, costs.values())):.0f} us in {len(launches)} launches")
-    for label, each in sorted(costs.items(), key=lambda item: -sum(item[1])):
+    assert replays, "the profile holds no whole replay of the graph"
+    return [
+        statistics.median(
+            times[offset].end - (times[offset - 1].end if offset else times[0].start) for times in replays
+        )
+        for offset in range(len(symbols))
+    ]
+
+
+def _print_costs(title: str, costs: list[tuple[str, Op, float]]) -> None:
+    """A cost is a launch's name, its op and its microseconds. Layers are summed."""
+    by_label: dict[str, list[float]] = defaultdict(list)
+    for name, op, microseconds in costs:
+        weight = re.sub(r"^target[.](vision[.])?(layers[.][0-9]+[.])?", "", op.reads.get("weight", ""))
+        by_label[f"{name} {weight}"].append(microseconds)
+    print(f"{title}: {sum(map(sum, by_label.values())):.0f} us in {len(costs)} launches")
+    for label, each in sorted(by_label.items(), key=lambda item: -sum(item[1])):
         print(f"  {label:<44}{len(each):>4} x {statistics.mean(each):>7.1f} = {sum(each):>8.1f} us")
 
 

@@ -5,16 +5,16 @@
 All weights are random.
 """
 
+import itertools
+import statistics
 import tempfile
-from contextlib import closing
 from pathlib import Path
 
 from benchmarks.engines import CONTEXT, POLICY, compiled, median_of, open_engine, random_prompt, read_recipe, run
-from recipec._bench.arms import Arm
-from recipec._bench.engine import BenchEngine
-from recipec._bench.probes import round_cost
+from benchmarks.steady import open_steady
+from recipec._bench.arms import ORDINARY, Arm
+from recipec._bench.probes import first_tokens, round_cost
 from recipec.runtime.bundle import Bundle
-from recipec.runtime.messages import Options
 
 WIDTH = 4  # the widest that the default capacity gives 32 requests
 USELESS_TOKENS = 1000
@@ -23,7 +23,7 @@ CAPACITIES = {"concurrency": 32, "context": 8192}
 
 def report_host_time(size: str, bundle: Path) -> None:
     arm = Arm("fixed", "copies at one width", WIDTH)
-    with closing(BenchEngine(Bundle.open(bundle), Options(gpu_memory=0.4, prefix_cache=False))) as engine:
+    with open_steady(Bundle.open(bundle)) as engine:
         for concurrency in (1, 4, 32):
             cost = round_cost(engine, arm, concurrency, POLICY, copies=True)
             assert cost
@@ -34,19 +34,16 @@ def report_host_time(size: str, bundle: Path) -> None:
 
 
 def report_cached_start(size: str, bundle: Path) -> None:
-    prefix, tails = random_prompt(4096), (random_prompt(11, seed=seed) for seed in range(1, 100))
-    with open_engine(bundle, draft_tokens=0) as engine:
+    arm = Arm("adaptive", "as the bundle serves", WIDTH, adaptive=True)
+    with open_steady(Bundle.open(bundle), prefix_cache=True) as engine:
+        engine.use(ORDINARY)
         step = run(engine, random_prompt(CONTEXT), POLICY, 64).round_seconds()
-    with open_engine(bundle, prefix_cache=True) as engine:
-        cold = run(engine, prefix, POLICY, 1).first_token_seconds
-        warm = [run(engine, prefix + next(tails), POLICY, 1) for _ in range(9)]
-        whole = median_of(5, lambda: run(engine, prefix, POLICY, 1).first_token_seconds)
-    assert {each.events[0].cached_tokens for each in warm} == {4096}
-    seconds = sorted(each.first_token_seconds for each in warm)[4]
-    print(
-        f"{size}, first token after 4,096 cached and 11 new: {seconds * 1e3:.2f} ms, {seconds / step:.2f} decode steps"
-    )
-    print(f"{size}, first token after 4,096 cold: {cold * 1e3:.1f} ms; all of them cached: {whole * 1e3:.2f} ms")
+        cold, warm = itertools.islice(first_tokens(engine, arm, POLICY, prefix_cache=True), 2)
+        whole = median_of(5, lambda: run(engine, random_prompt(cold.prompt_tokens), POLICY, 1).first_token_seconds)
+    assert warm.cached_tokens == cold.prompt_tokens, warm
+    cold_seconds, warm_seconds = statistics.median(cold.seconds), statistics.median(warm.seconds)
+    print(f"{size}, first token after {warm.case}: {warm_seconds * 1e3:.2f} ms, {warm_seconds / step:.2f} decode steps")
+    print(f"{size}, after {cold.case} cold: {cold_seconds * 1e3:.1f} ms; all of them cached: {whole * 1e3:.2f} ms")
 
 
 def report_useless_drafter(bundle: Path) -> None:

@@ -1,4 +1,4 @@
-"""Times whole rounds with each verifier, on the GPU's own clock.
+"""Times whole rounds with each verifier, on the device's own clock.
 
     python -m benchmarks.verifiers
 
@@ -7,24 +7,18 @@ Target and drafter are one thin random layer over a real vocabulary, so a round 
 
 import statistics
 import tempfile
-from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
-import yaml
-
-from benchmarks.engines import POLICY, open_engine, random_prompt
-from recipec.compiler.driver import compile_recipe
-from recipec.runtime.devices import local_target
-from recipec.runtime.engine import Engine
-from recipec.runtime.messages import Submit
+from benchmarks.engines import compiled
+from benchmarks.steady import SteadyEngine, open_steady
+from recipec.runtime.bundle import Bundle
 from recipec.schema.manifest import Entry
-from recipec.schema.targets import CPU
 
 VERIFIERS = ("flashinfer", "generated")  # in this order nvcc runs beside Triton, and the second compile is cached
 BATCHES = (1, 4)
 DRAFTS = 5
-TOKENS = 400  # to a request
+PROMPT_TOKENS = 32
+ROUNDS = 64  # they fit the context even if every draft is accepted
 CONFIG = {
     "architectures": ["LlamaForCausalLM"],
     "model_type": "llama",
@@ -37,7 +31,7 @@ CONFIG = {
 }
 
 
-def compile_bundle(folder: Path, verifier: str) -> Path:
+def compile_bundle(folder: Path, verifier: str) -> Bundle:
     model = {"weights": "random", "config": CONFIG}
     recipe = {
         "model": model,
@@ -46,40 +40,21 @@ def compile_bundle(folder: Path, verifier: str) -> Path:
         "capacities": {"concurrency": max(BATCHES), "prefill": [64]},
         "speculative_shapes": [{"batch": batch, "width": DRAFTS + 1} for batch in BATCHES],
     }
-    path = folder / f"{verifier}.yaml"
-    path.write_text(yaml.safe_dump(recipe))
-    return compile_recipe(path, folder / verifier, targets=[local_target()], mtp_only=True, progress=False).path
+    return Bundle.open(compiled(folder, verifier, recipe, mtp_only=True))
 
 
-def round_microseconds(engine: Engine, batch: int) -> float:
-    """The median over the replays of this batch's widest graph."""
-    device, wait, seconds = engine.device, engine.device.wait, []
-
-    def recorded_wait(frame: int) -> float:
-        seconds.append(wait(frame))
-        return seconds[-1]
-
-    with (
-        mock.patch.object(device, "launch", wraps=device.launch) as launch,
-        mock.patch.object(device, "wait", recorded_wait),
-    ):
-        for request in range(batch):
-            engine.send(Submit(request, random_prompt(32), replace(POLICY, max_tokens=TOKENS)))
-        while engine.busy:
-            engine.step()
-    widest = Entry("speculative", batch, DRAFTS + 1, speculation=True).name
-    replays = zip(launch.call_args_list, seconds, strict=True)
-    return 1e6 * statistics.median(took for call, took in replays if call.args[0] == widest)
+def round_microseconds(engine: SteadyEngine, batch: int) -> float:
+    entry = Entry("speculative", batch, DRAFTS + 1, speculation=True)
+    engine.settle_into(entry, PROMPT_TOKENS)
+    return 1e6 * statistics.median(engine.time_rounds(entry, ROUNDS).device_seconds)
 
 
 def main() -> None:
-    if local_target() == CPU:
-        raise SystemExit("this benchmark needs an NVIDIA GPU")
     times = {}
     with tempfile.TemporaryDirectory() as folder:
         for verifier in VERIFIERS:
             bundle = compile_bundle(Path(folder), verifier)
-            with open_engine(bundle, adaptive=False, gpu_memory=2 << 30) as engine:
+            with open_steady(bundle, adaptive=False, gpu_memory=2 << 30) as engine:
                 card = engine.device.name
                 times |= {(verifier, batch): round_microseconds(engine, batch) for batch in BATCHES}
     print(f"{card}, {CONFIG['vocab_size']:,} tokens, {DRAFTS} drafts: microseconds a round\n")

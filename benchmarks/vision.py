@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 from transformers import AutoConfig, AutoModel
 
 from benchmarks import profile_ops
@@ -108,11 +107,9 @@ def main() -> None:
             print(
                 f"{side} x {side} pixels on the {engine.started.device}\nrecipec       {ours * 1e3:8.2f} ms", flush=True
             )
-            if not dry:
-                with profile(activities=[ProfilerActivity.CUDA]) as profiler:
-                    for _ in range(3):
-                        our_seconds(engine, entry, picture)
-                profile_ops.print_costs(bundle, entry, profiler)
+            with profile_ops.reporting(engine.device, bundle, entry):
+                for _ in range(3):
+                    our_seconds(engine, entry, picture)
     theirs = their_seconds(tower, side, "cpu" if dry else "cuda")
     print(f"transformers  {theirs * 1e3:8.2f} ms, which is {theirs / ours:.2f} times as long")
 
