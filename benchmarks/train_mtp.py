@@ -10,7 +10,6 @@ import argparse
 import json
 import time
 from pathlib import Path
-from types import MethodType
 from typing import Any
 
 import torch
@@ -18,13 +17,9 @@ import yaml
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoModelForCausalLM
-from transformers.models.qwen4_exp.modeling_qwen4_exp import (
-    Qwen4ExpTextAttention,
-    Qwen4ExpTextExperts,
-    apply_rotary_pos_emb,
-)
 
 from benchmarks.library_text import ANSWER_TOKENS, END_OF_TEXT_ID, PROMPT_TOKENS, joined, read_corpus
+from benchmarks.training_forms import use_short_forms
 from tests.qwen import last_and_feedback, mtp_module, published_config, save_as_released, text_config
 
 CONTEXT = 2048  # the selector's budget too, so it keeps every token and needs no training
@@ -57,18 +52,18 @@ HELD_OUT_BATCHES = 4
 
 
 class Pair(nn.Module):
-    """The target and its MTP layer, as transformers' modules with the two slowest steps replaced."""
+    """The target and its MTP layer, as transformers' modules."""
 
     def __init__(self, published: dict[str, Any]) -> None:
         super().__init__()
         self.target = AutoModelForCausalLM.from_config(text_config(published))
         self.mtp = mtp_module(self.target)
         self.rotary = self.mtp.body.rotary_emb  # so that it moves to the device with the rest
-        for module in self.modules():
-            if isinstance(module, Qwen4ExpTextAttention):
-                module.forward = MethodType(_attend_to_all, module)
-            elif isinstance(module, Qwen4ExpTextExperts):
-                module.forward = MethodType(_run_every_expert, module)
+
+    def shorten(self) -> "Pair":
+        for model in (self.target, self.mtp, self.mtp.body):
+            use_short_forms(model)
+        return self
 
     def forward(self, tokens: Tensor) -> tuple[Tensor, list[Tensor]]:
         """Log-probabilities of the token after each position: the target's, and from position d on, depth d's."""
@@ -79,28 +74,6 @@ class Pair(nn.Module):
             outputs.append(last)
         target, *drafts = (self.target.lm_head(output).float().log_softmax(-1) for output in outputs)
         return target, drafts
-
-
-def _attend_to_all(self: Any, hidden_states: Tensor, position_embeddings: Any, *_: Any, **__: Any) -> Any:
-    """What sparse attention comes to within its budget. transformers 5.17 selects in a loop over every row."""
-
-    def heads(x: Tensor, width: int = self.head_dim) -> Tensor:
-        return x.unflatten(-1, (-1, width)).transpose(1, 2)
-
-    query, gate = heads(self.q_proj(hidden_states), 2 * self.head_dim).chunk(2, -1)
-    key, value = heads(self.k_proj(hidden_states)), heads(self.v_proj(hidden_states))
-    query, key = apply_rotary_pos_emb(self.q_norm(query), self.k_norm(key), *position_embeddings)
-    mixed = functional.scaled_dot_product_attention(
-        query.to(value.dtype), key.to(value.dtype), value, is_causal=True, enable_gqa=True
-    )
-    return self.o_proj((mixed * gate.sigmoid()).transpose(1, 2).flatten(-2)), None
-
-
-def _run_every_expert(self: Any, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-    """For a few small experts, two large products are quicker than sorting the rows."""
-    gate, up = functional.linear(x, self.gate_up_proj.flatten(0, 1)).unflatten(-1, (self.num_experts, 2, -1)).unbind(-2)
-    routing = weights.new_zeros(len(x), self.num_experts).scatter(1, chosen, weights)
-    return (functional.silu(gate) * up * routing[..., None]).flatten(1) @ self.down_proj.mT.flatten(0, 1)
 
 
 def score(pair: Pair, text: Tensor, batch: int, length: int) -> tuple[Tensor, list[tuple[Tensor, Tensor]]]:
@@ -128,12 +101,14 @@ def train(pair: Pair, text: Tensor, batch: int, length: int, seconds: float) -> 
         loss, drafts = score(pair, text, batch, length)
         drafting = sum(-weight * (p * q).sum(-1).mean() for weight, (p, q) in zip(DRAFT_WEIGHTS, drafts, strict=True))
         (loss + drafting).backward()
-        nn.utils.clip_grad_norm_(pair.parameters(), 1.0, error_if_nonfinite=True)
+        # Only a step that reports waits for the device. Weights that are not finite stay so until then.
+        nn.utils.clip_grad_norm_(matrices + vectors, 1.0, error_if_nonfinite=progress >= reported)
         optimizer.step()
         optimizer.zero_grad()
         if progress >= reported:
             print(f"step {step}: loss {loss.item():.3f}, of drafts {drafting.item():.3f}", flush=True)
             reported += 0.1
+    nn.utils.get_total_norm(matrices + vectors, error_if_nonfinite=True)
     print(f"{step} steps, {step * batch * length / len(text):.2f} passes over {len(text):,} tokens")
 
 
@@ -165,7 +140,7 @@ def main() -> None:
         (TINY, 64, (4, 64)) if given.tiny else (SMALL, None, (32, PROMPT_TOKENS + ANSWER_TOKENS))
     )
     corpus, published = read_corpus(config["vocab_size"], most_files), published_config("qwen4_exp", **config)
-    pair = Pair(published).to(device)
+    pair = Pair(published).shorten().to(device)
     parameters = sum(parameter.numel() for parameter in pair.parameters())
     print(f"{parameters:,} parameters on {device}; {len(corpus.training)} files, and {len(corpus.held_out)} held out")
     train(pair, joined(corpus.training, device), *shape, given.seconds)
