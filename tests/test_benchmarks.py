@@ -1,0 +1,166 @@
+"""What the benchmarks share, on tiny models. Nothing here depends on how long anything takes."""
+
+import importlib
+import math
+import pkgutil
+import re
+from functools import partial
+from types import SimpleNamespace
+
+import pytest
+import torch
+from torch.autograd.profiler_util import Interval
+from transformers import AutoModelForCausalLM
+
+import benchmarks
+from benchmarks import profile_ops, scaling, train_mtp
+from benchmarks.divergence import divergence
+from benchmarks.engines import compiled
+from benchmarks.floors import cache_bytes, weight_bytes
+from benchmarks.routing import counting_experts
+from benchmarks.steady import WARM_ROUNDS, open_steady
+from benchmarks.teacher_forcing import forced_logits, scoring_bundle
+from recipec.ops import attention
+from recipec.runtime import loader
+from recipec.runtime.bundle import Bundle
+from recipec.runtime.messages import Cancel
+from recipec.schema.manifest import Entry
+from tests.checkpoints import tiny_checkpoint
+from tests.queued_device import QueuedDevice, opened
+from tests.qwen import TEXT_CONFIGS, published_config
+
+CONFIG = SimpleNamespace(**scaling.TINY.config)
+CROWD = scaling.TINY.crowd
+
+
+def cpu_bundle(folder, recipe):
+    return Bundle.open(compiled(folder, "tiny", recipe, targets=["cpu"]))
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    return cpu_bundle(tmp_path_factory.mktemp("plain"), scaling.recipe_for(scaling.TINY, scaling.PLAIN))
+
+
+@pytest.fixture
+def two_in_flight(monkeypatch):
+    monkeypatch.setattr(loader, "open_device", partial(opened, QueuedDevice))
+
+
+def test_every_script_can_be_imported():
+    names = [module.name for module in pkgutil.iter_modules(benchmarks.__path__)]
+    assert "scaling" in names
+    assert all(importlib.import_module(f"benchmarks.{name}").__doc__ for name in names)
+
+
+@pytest.mark.parametrize(
+    ("weights", "item_bytes", "factor_bytes"), [("bf16", 2, 0), ("fp8", 1 + 1 / 32, 0), ("nvfp4", 1 / 2 + 1 / 16, 4)]
+)
+def test_weight_bytes_are_the_matrices_and_norms_without_the_embeddings(tmp_path, weights, item_bytes, factor_bytes):
+    bundle = cpu_bundle(tmp_path, scaling.recipe_for(scaling.TINY, weights))
+    hidden, inner = CONFIG.hidden_size, CONFIG.intermediate_size
+    queries, keys = CONFIG.num_attention_heads * CONFIG.head_dim, CONFIG.num_key_value_heads * CONFIG.head_dim
+    matrices = [(queries + 2 * keys, hidden), (hidden, queries), (2 * inner, hidden), (hidden, inner)]
+    factors = (queries + 2 * keys) // keys + 1 + 2 + 1  # of those four: one to each run of rows as long as a part
+    layer = item_bytes * sum(map(math.prod, matrices)) + factor_bytes * factors + 2 * 2 * hidden
+    head, frequencies = 2 * (CONFIG.vocab_size + 1) * hidden, 4 * CONFIG.head_dim // 2
+    expected = CONFIG.num_hidden_layers * layer + head + frequencies
+    assert weight_bytes(bundle, Entry("decode", speculation=False)) == expected
+
+
+def test_cache_bytes_are_a_key_and_a_value_for_each_token_head_and_layer(plain):
+    expected = 100 * 2 * CONFIG.num_key_value_heads * CONFIG.head_dim * 2 * CONFIG.num_hidden_layers
+    assert cache_bytes(plain, CROWD.entry, tokens=100) == expected
+
+
+def test_steady_rounds_report_the_contexts_that_attention_had(plain, two_in_flight, monkeypatch):
+    ends, paged_entries = [], attention.paged_entries
+    with open_steady(plain) as engine:
+        engine.settle_into(CROWD.entry, CROWD.prompt_tokens)
+        monkeypatch.setattr(attention, "paged_entries", lambda *given: ends.append(given[2]) or paged_entries(*given))
+        rounds = engine.time_rounds(CROWD.entry, 3)
+        assert [launch.graph for launch in engine.launches] == [CROWD.entry.name] * (WARM_ROUNDS + 3)
+    assert ends == [end for lanes in rounds.contexts for end in lanes * CONFIG.num_hidden_layers]
+    assert rounds.attended_tokens == sum(ends) / CONFIG.num_hidden_layers / 3
+    assert min(rounds.contexts[0]) > CROWD.prompt_tokens and len(rounds.device_seconds) == 3
+
+
+def test_a_round_with_an_idle_lane_is_not_timed(plain, two_in_flight):
+    with open_steady(plain) as engine:
+        engine.settle_into(CROWD.entry, 8)
+        engine.send(Cancel(0))
+        with pytest.raises(RuntimeError, match="for 3 requests"):
+            engine.time_rounds(CROWD.entry, 1)
+
+
+def test_scaling_measures_and_profiles_a_case(plain, capsys):
+    timings = scaling.measure(plain, [CROWD], count=2, rate=1e9)
+    scaling.report_ops(plain, [CROWD])
+    output = capsys.readouterr().out
+    assert f"| bf16 | 4 | {min(timings[CROWD].contexts[0])} to {max(timings[CROWD].contexts[1])} |" in output
+    assert f"in {len(plain.program(CROWD.entry).ops)} launches" in output
+    assert re.search(rf"linear gate_up +{CONFIG.num_hidden_layers} x", output)
+
+
+def test_a_launch_is_charged_from_the_end_of_the_one_before():
+    cut_short = [("product", 0, 50), ("last", 50, 51)]
+    overlapping = [("first", 100, 102), ("product", 101, 110), ("product", 105, 113), ("last", 112, 114)]
+    kernels = [SimpleNamespace(name=name, time_range=Interval(*span)) for name, *span in overlapping + cut_short]
+    assert profile_ops.launch_microseconds(kernels, ["first", "product", "product", "last"]) == [2, 8, 3, 1]
+
+
+def test_one_row_reads_as_many_experts_as_it_chooses(tmp_path):
+    config = TEXT_CONFIGS["qwen3_moe"] | {"model_type": "qwen3_moe"}
+    capacities = {"concurrency": 1, "context": 64, "prefill": [64]}
+    bundle = cpu_bundle(tmp_path, {"model": {"weights": "random", "config": config}, "capacities": capacities})
+    entry = Entry("speculative", 1, 1, speculation=True)
+    with open_steady(bundle) as engine:
+        engine.settle_into(entry, 8)
+        with counting_experts(engine.device, bundle.program(entry)) as experts:
+            engine.time_rounds(entry, 2)
+    assert list(experts.values()) == [config["num_experts_per_tok"]] * config["num_hidden_layers"]
+    assert weight_bytes(bundle, entry, experts) == weight_bytes(bundle, entry)
+
+
+def test_divergence_of_known_cases():
+    falling = torch.arange(20.0, 0, -1)[None]
+    assert divergence([falling], [1.25 * falling]).relative_l2 == pytest.approx(0.25)
+
+    swapped = falling[:, [15, *range(1, 15), 0, *range(16, 20)]]
+    found = divergence([falling, falling], [falling + 3, swapped])
+    assert (found.overlap.tolist(), found.same_top.tolist()) == ([[1], [0.9]], [[1], [0]])
+    assert found.kl[0].item() == pytest.approx(0, abs=1e-12)
+
+    uniform, one_thrice = torch.zeros(1, 20), torch.tensor([[3.0] + [1.0] * 19]).log()
+    assert divergence([uniform], [one_thrice]).kl.item() == pytest.approx(math.log(22 / 20) - math.log(3) / 20)
+
+
+def test_forced_logits_are_those_of_transformers(tmp_path, two_in_flight):
+    checkpoint = tiny_checkpoint(tmp_path / "checkpoint", "llama")
+    bundle = scoring_bundle(tmp_path, "bundle", {"checkpoint": str(checkpoint)}, "cpu")
+    prompts = [tuple(range(3, 83)), tuple(range(200, 120, -1))]
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(checkpoint)(torch.tensor(prompts)).logits
+    torch.testing.assert_close(torch.stack(list(forced_logits(bundle, prompts))), expected, atol=2e-4, rtol=0)
+
+
+def test_training_forms_give_the_outputs_and_gradients_of_transformers():
+    torch.manual_seed(0)
+    theirs, ours = (train_mtp.Pair(published_config("qwen4_exp", **train_mtp.TINY)) for _ in range(2))
+    with torch.no_grad():  # fresh norms are all alike, and a fresh state decays at once
+        for name, parameter in theirs.named_parameters():
+            parameter.normal_(-2 * name.endswith("A_log"), parameter.shape[-1] ** -0.5)
+    ours.load_state_dict(theirs.state_dict())
+    tokens = torch.randint(train_mtp.TINY["vocab_size"], (2, 70))  # more than one of their chunks
+
+    def outputs_and_gradients(pair):
+        target, drafts = pair(tokens)
+        outputs = torch.cat([target, *drafts], 1)
+        outputs.square().mean().backward()
+        gradients = {name: parameter.grad for name, parameter in pair.named_parameters() if parameter.grad is not None}
+        return gradients | {"outputs": outputs.detach()}
+
+    expected, found = outputs_and_gradients(theirs), outputs_and_gradients(ours.shorten())
+    assert found.keys() == expected.keys()
+    errors = {name: float((found[name] - value).norm() / value.norm()) for name, value in expected.items()}
+    assert {name: error for name, error in errors.items() if not error < 1e-3} == {}
