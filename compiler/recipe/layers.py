@@ -19,6 +19,7 @@ SHORTHANDS = {"model": "checkpoint", "drafter": "kind"}  # the key for which a s
 _SUFFIXES = (".yaml", ".yml")
 _MAX_BASES = 8
 _KINDS_WITHOUT_A_MODEL = ("none", "copy", "mtp")
+_SOURCE_KEYS = ("checkpoint", "config", "implementation")
 
 
 def read_source(source: str | Path, overrides: Sequence[str] = ()) -> Written:
@@ -146,10 +147,12 @@ def _is_outdated(section: Key, name: str, old: dict[str, Any], new: dict[str, An
     """Whether an inherited key spoke of a checkpoint or a drafter that has now been replaced."""
     if section not in (("model",), ("drafter",)):
         return False
-    kind, was = str(new.get("kind")).lower(), str(old.get("kind")).lower()
+    kind, was = (str(fields.get("kind") or "").lower() for fields in (new, old))
     if kind in _KINDS_WITHOUT_A_MODEL and kind != was:
         return True
-    if new.get("checkpoint") or new.get("implementation"):
-        replaces_checkpoint = new.get("checkpoint") not in (None, old.get("checkpoint"))
-        return was in _KINDS_WITHOUT_A_MODEL or name == "kind" or (name == "revision" and replaces_checkpoint)
-    return False
+    if not (new.get("checkpoint") or new.get("implementation")):
+        return False
+    had_model = was not in _KINDS_WITHOUT_A_MODEL if was else any(map(old.get, _SOURCE_KEYS))
+    if section == ("drafter",) and not had_model:
+        return True
+    return name == "kind" or (name == "revision" and new.get("checkpoint") not in (None, old.get("checkpoint")))

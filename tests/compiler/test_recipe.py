@@ -154,6 +154,33 @@ def test_set_gives_what_writing_it_would(base):
 
 
 @pytest.mark.parametrize(
+    ("drafter", "change", "expected"),
+    [
+        ("{kind: mtp, steps: 2}", "drafter.head=fp8", {"kind": "mtp", "steps": 2, "head": "fp8"}),
+        (
+            "{kind: eagle3, checkpoint: a/b}",
+            "drafter.fixed_width=2",
+            {"kind": "eagle3", "checkpoint": "a/b", "fixed_width": 2},
+        ),
+        ("{checkpoint: a/b}", "drafter=none", {"kind": "none"}),
+        (
+            "{checkpoint: a/b, revision: r, quantize: fp8}",
+            "drafter.checkpoint=a/c",
+            {"kind": "draft_model", "checkpoint": "a/c", "quantize": "fp8"},
+        ),
+        ("{steps: 2}", "drafter.checkpoint=a/c", {"kind": "draft_model", "checkpoint": "a/c"}),
+    ],
+)
+def test_a_change_keeps_what_still_applies_of_the_drafter(tmp_path, drafter, change, expected):
+    (path := tmp_path / "r.yaml").write_text(f"model: a/target\ndrafter: {drafter}")
+    assert open_recipe(path, [change]).recipe.drafter.model_dump(exclude_defaults=True) == expected
+
+
+def test_a_new_checkpoint_keeps_the_models_other_keys():
+    assert open_recipe("qwen3.5-35b-a3b", ["model.checkpoint=a/b"]).recipe.model.quantize == "nvfp4"
+
+
+@pytest.mark.parametrize(
     ("text", "overrides", "message"),
     [
         ("extends: tiny.yaml", [], r"tiny.yaml:1: extends .* leads back to this file"),
