@@ -62,7 +62,7 @@ def bench(
     ] = True,
     prefix_cache: flags.PrefixCache = True,
 ) -> None:
-    """Measure speculation against ordinary decoding, on the same requests."""
+    """Measure speculation against ordinary decoding."""
     from recipec._bench.session import Plan, measure, new_record
     from recipec._bench.workload import frozen_workload, read_workload
     from recipec.runtime.bundle import Bundle
