@@ -3,9 +3,9 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from unittest import mock
 
+from recipec._bench.engine import part_of
 from recipec.runtime.devices.base import Device
 from recipec.schema.program import Program
 
@@ -14,7 +14,10 @@ from recipec.schema.program import Program
 def pausing(device: Device, program: Program, ops: Sequence[int], look: Callable[[int], None]) -> Iterator[None]:
     """Within it, each launch of the program calls `look` after each of these ops, with the op's index."""
     bounds, launch = sorted({0, *(op + 1 for op in ops), len(program.ops)}), device.launch
-    pieces = {end - 1: _piece(program, start, end) for start, end in itertools.pairwise(bounds)}
+    pieces = {
+        end - 1: part_of(program, f"{program.name}/{start}", [start <= op < end for op in range(len(program.ops))])
+        for start, end in itertools.pairwise(bounds)
+    }
     for piece in pieces.values():
         device.load(piece)
 
@@ -28,11 +31,3 @@ def pausing(device: Device, program: Program, ops: Sequence[int], look: Callable
 
     with mock.patch.object(device, "launch", in_pieces):
         yield
-
-
-def _piece(program: Program, start: int, end: int) -> Program:
-    launches = {
-        target: tuple(replace(launch, op=launch.op - start) for launch in every if start <= launch.op < end)
-        for target, every in program.launches.items()
-    }
-    return replace(program, name=f"{program.name}/{start}", ops=program.ops[start:end], launches=launches)

@@ -21,10 +21,7 @@ def stale_parts(manifest: Manifest, source: str | Path, overrides: Sequence[str]
     if inputs.fingerprint == manifest.fingerprint:
         return []
     now = json.loads(resolved.recipe.model_dump_json())
-    parts = [
-        f"{key} was {_shown(old)}, and is now {_shown(new)}"
-        for key, old, new in (*changes(manifest.recipe, now), *changes(manifest.tools, inputs.tools))
-    ]
+    parts = [_described(*change) for change in (*changes(manifest.recipe, now), *changes(manifest.tools, inputs.tools))]
     parts += [
         f"the files of {identity.source} have changed"
         for role, identity in inputs.checkpoints.items()
@@ -33,5 +30,8 @@ def stale_parts(manifest: Manifest, source: str | Path, overrides: Sequence[str]
     return parts or ["the compiler's source, its tuned tiles or an outside implementation has changed"]
 
 
-def _shown(value: object) -> str:
-    return "unset" if value is None else shown(value)
+def _described(key: str, old: object, new: object) -> str:
+    before, after = ("unset" if value is None else shown(value) for value in (old, new))
+    if before == after:  # both were cut short before they differ
+        return f"{key} has changed"
+    return f"{key} was {before}, and is now {after}"

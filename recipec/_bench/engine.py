@@ -102,7 +102,7 @@ class BenchEngine(Engine):
         parts = {op.phase: f"{whole.name}:{op.phase}" for op in whole.ops}
         for phase, name in parts.items():
             if name not in self._loaded:
-                self.device.load(_part_of(whole, name, [op.phase == phase for op in whole.ops]))
+                self.device.load(part_of(whole, name, [op.phase == phase for op in whole.ops]))
                 self._loaded.add(name)
         seconds: dict[str, list[float]] = {phase: [] for phase in parts}
         for _ in range(times):
@@ -144,10 +144,10 @@ class BenchEngine(Engine):
         if not isinstance(entry, _WithoutCopies):
             return self._bundle.program(entry)
         stored = self._bundle.program(Entry(*astuple(entry)))
-        return _part_of(stored, entry.name, [op.name != _COPYING_OP for op in stored.ops])
+        return part_of(stored, entry.name, [op.name != _COPYING_OP for op in stored.ops])
 
 
-def _part_of(program: Program, name: str, keeps: Sequence[bool]) -> Program:
+def part_of(program: Program, name: str, keeps: Sequence[bool]) -> Program:
     """A launch with a new predecessor waits for it in full: its early reads were checked against the old one."""
     kept = [index for index, is_kept in enumerate(keeps) if is_kept]
     places = {index: place for place, index in enumerate(kept)}

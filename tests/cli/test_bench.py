@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 import recipec as api
 from recipec._bench import loop, session
 from recipec._bench.arms import ORDINARY, Arm, arms_of
-from recipec._bench.engine import BenchEngine, _part_of
+from recipec._bench.engine import BenchEngine, part_of
 from recipec._bench.workload import frozen_workload, read_workload
 from recipec.cli import app
 from recipec.runtime import loader
@@ -215,7 +215,7 @@ def test_a_launch_does_not_overlap_a_new_predecessor():
     whole = Bundle.open(FROZEN).program(Entry("speculative", 1, 3, True))
     [launches] = whole.launches.values()
     gap = next(before.op for before, after in pairwise(launches[1:]) if after.dependent)
-    part = _part_of(whole, "part", [index != gap for index in range(len(whole.ops))])
+    part = part_of(whole, "part", [index != gap for index in range(len(whole.ops))])
     [kept] = part.launches.values()
     expected = [launch for launch in launches if launch.op != gap]
     assert [(part.ops[own.op], own.kernel) for own in kept] == [(whole.ops[own.op], own.kernel) for own in expected]
