@@ -9,6 +9,8 @@ from recipec.ops.registry import In, MaybeIn, MaybeOut, Out, op
 
 SQUARE_GROUP = 16  # columns to one partial sum of squares; every tile's width is a multiple of it
 _BANDS = 16  # of a weight's rows
+# BLAS streams a weight on the left and first packs one on the right, which pays for these rows of x (MKL, on an EPYC).
+_PACKING_ROWS = range(6, 16)
 _WIDEN_ELEMENTS = 1 << 20  # of a bfloat16 weight at a time, so that its float32 copy stays in the cache
 _UNPACK_ELEMENTS = 1 << 18  # of a packed weight, which takes more passes
 
@@ -123,7 +125,8 @@ def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     if weight.dtype != torch.float32:
         parts = torch.split(weight, max(1, _WIDEN_ELEMENTS // x.shape[1]))
         return torch.cat([_product(x, part.float()) for part in parts], dim=1)
-    # With the weight on the left, BLAS streams it once; on the right it packs it first, at up to three times the cost.
-    # And it may give a thin product one thread, whereas it spreads a batch of them over all.
-    bands = math.gcd(len(weight), _BANDS)
-    return torch.bmm(weight.view(bands, -1, x.shape[1]), x.T.expand(bands, -1, -1)).view(len(weight), -1).T
+    # BLAS may give a thin product one thread, whereas it spreads a batch of them over all.
+    bands = weight.view(math.gcd(len(weight), _BANDS), -1, x.shape[1])
+    if len(x) in _PACKING_ROWS:
+        return torch.bmm(x.expand(len(bands), -1, -1), bands.mT).transpose(0, 1).flatten(1)
+    return torch.bmm(bands, x.T.expand(len(bands), -1, -1)).view(len(weight), -1).T
