@@ -31,7 +31,8 @@ def ops_of(*modules):
     return {name for name, op in OPS.items() if op.function.__module__.rpartition(".")[2] in modules}
 
 
-HYBRID = ops_of("experts", "latents", "ngrams", "recurrence", "rings", "selection", "streams") | {"linear_by_head"}
+HYBRID = ops_of("experts", "latents", "ngrams", "recurrence", "rings", "selection", "group_keys", "streams")
+HYBRID |= {"linear_by_head"}
 WINDOWS = ops_of("windows") | {"score_blocks"}
 # The interpreter is slow, and other tests cover these at many shapes.
 HEAVY = {"linear", "embed", "rms_norm"} | ops_of("attention") | HYBRID | WINDOWS
