@@ -1,7 +1,7 @@
 """Finds the recipe that a user names, and lays it over what it `extends` and under any `--set`."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -29,8 +29,10 @@ def read_source(source: str | Path, overrides: Sequence[str] = ()) -> Written:
     else:
         written = Written({"model": {"checkpoint": str(source)}}, Origin(str(source)))
         name = own_name(user_path(str(source)))
-    for override in overrides:
-        written = _laid_over(written, _override(override), written.origin.name)
+    given: set[Key] = set()
+    for override in map(_override, overrides):
+        written = _laid_over(written, override, written.origin.name, given)
+        given |= {key[:2] for key in override.origin.places}
     return replace(written, fields=written.fields | {"name": written.fields.get("name") or name})
 
 
@@ -117,13 +119,20 @@ def _override(text: str) -> Written:
     return read_value(value, key, f"--set {name.strip()}")
 
 
-def _laid_over(base: Written, top: Written, name: str) -> Written:
-    """Sections merge key by key. Lists and single values replace, and an empty value brings the default back."""
+def _laid_over(base: Written, top: Written, name: str, given: Collection[Key] = ()) -> Written:
+    """Sections merge key by key. Lists and single values replace, and an empty value brings the default back.
+
+    `given` are the keys of earlier `--set`s, which a later one never outdates.
+    """
     places = dict(base.origin.places)
 
     def merged(old: Any, new: Any, key: Key) -> Any:
         if isinstance(old, dict) and isinstance(new, dict):
-            kept = {name: value for name, value in old.items() if not _is_outdated(key, name, old, new)}
+            kept = {
+                name: value
+                for name, value in old.items()
+                if (*key, name) in given or not _is_outdated(key, name, old, new)
+            }
             return kept | {name: merged(kept.get(name), value, (*key, name)) for name, value in new.items()}
         for replaced in [known for known in places if known[: len(key)] == key]:
             del places[replaced]

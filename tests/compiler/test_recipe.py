@@ -1,3 +1,5 @@
+import itertools
+import operator
 import time
 
 import pytest
@@ -174,6 +176,21 @@ def test_set_gives_what_writing_it_would(base):
 def test_a_change_keeps_what_still_applies_of_the_drafter(tmp_path, drafter, change, expected):
     (path := tmp_path / "r.yaml").write_text(f"model: a/target\ndrafter: {drafter}")
     assert open_recipe(path, [change]).recipe.drafter.model_dump(exclude_defaults=True) == expected
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        ["drafter.head=fp8", "drafter.quantize=fp8", "drafter.kind=eagle3", "drafter.checkpoint=a/c"],
+        ["model.revision=v1", "model=a/c"],
+        ["drafter.steps=2", "drafter=mtp"],
+    ],
+)
+def test_no_order_of_changes_loses_one(changes):
+    first, *others = (open_recipe("smollm2", order).recipe for order in itertools.permutations(changes))
+    assert all(other == first for other in others)
+    key, value = changes[0].split("=")
+    assert str(operator.attrgetter(key)(first)) == value
 
 
 def test_a_new_checkpoint_keeps_the_models_other_keys():
