@@ -1,16 +1,11 @@
 """The matrix product, with everything that the fusion pass folds into it."""
 
-import math
-
 import torch
 
-from recipec.ops import layers, layouts
+from recipec.ops import blas, layers, layouts
 from recipec.ops.registry import In, MaybeIn, MaybeOut, Out, op
 
 SQUARE_GROUP = 16  # columns to one partial sum of squares; every tile's width is a multiple of it
-_BANDS = 16  # of a weight's rows
-# BLAS streams a weight on the left and first packs one on the right, which pays for these rows of x (MKL, on an EPYC).
-_PACKING_ROWS = range(6, 16)
 _WIDEN_ELEMENTS = 1 << 20  # of a bfloat16 weight at a time, so that its float32 copy stays in the cache
 _UNPACK_ELEMENTS = 1 << 18  # of a packed weight, which takes more passes
 
@@ -58,12 +53,15 @@ def linear(
     live = int(count)
     if not live:
         return
-    step = len(weight) // sections
-    parts = [
-        multiplied(part, layout, weight, scales, factors, range(index * step, (index + 1) * step))
-        for index, part in enumerate(x[:live].float().chunk(sections, dim=1))
-    ]
-    y = torch.cat(parts, dim=1) if sections > 1 else parts[0]
+    if sections == 1:
+        y = multiplied(x[:live].float(), layout, weight, scales, factors, range(len(weight)))
+    else:
+        step = len(weight) // sections
+        parts = [
+            multiplied(part, layout, weight, scales, factors, range(index * step, (index + 1) * step))
+            for index, part in enumerate(x[:live].float().chunk(sections, dim=1))
+        ]
+        y = torch.cat(parts, dim=1)
     if squares is not None:
         y = y * torch.rsqrt(squares[:, :live].sum(0) / x.shape[1] + eps)[:, None]
     if bias is not None:
@@ -80,8 +78,9 @@ def linear(
     if norm_weight is not None and weighted is not None and out_squares is not None:
         y = out[:live].float()
         weighted[:live] = y * norm_weight
-        padded = torch.nn.functional.pad(y.square(), (0, -y.shape[1] % SQUARE_GROUP))
-        out_squares[:, :live] = padded.view(live, -1, SQUARE_GROUP).sum(2).T
+        if padding := -y.shape[1] % SQUARE_GROUP:
+            y = torch.nn.functional.pad(y, (0, padding))
+        out_squares[:, :live] = (y * y).view(live, -1, SQUARE_GROUP).sum(2).T
 
 
 @op
@@ -107,7 +106,7 @@ def multiplied(
     """x times the transpose of these rows of a matrix, in float32."""
     if layout == "plain":
         return _product(x, weight[rows.start : rows.stop])
-    part_rows = max(_BANDS, _UNPACK_ELEMENTS // x.shape[1] // _BANDS * _BANDS)
+    part_rows = max(blas.BANDS, _UNPACK_ELEMENTS // x.shape[1] // blas.BANDS * blas.BANDS)
     parts = torch.split(torch.arange(rows.start, rows.stop), part_rows)
     return torch.cat([_product(x, layouts.unpacked(layout, weight, scales, factors, part)) for part in parts], dim=1)
 
@@ -125,8 +124,4 @@ def _product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     if weight.dtype != torch.float32:
         parts = torch.split(weight, max(1, _WIDEN_ELEMENTS // x.shape[1]))
         return torch.cat([_product(x, part.float()) for part in parts], dim=1)
-    # BLAS may give a thin product one thread, whereas it spreads a batch of them over all.
-    bands = weight.view(math.gcd(len(weight), _BANDS), -1, x.shape[1])
-    if len(x) in _PACKING_ROWS:
-        return torch.bmm(x.expand(len(bands), -1, -1), bands.mT).transpose(0, 1).flatten(1)
-    return torch.bmm(bands, x.T.expand(len(bands), -1, -1)).view(len(weight), -1).T
+    return blas.product(x, weight)
