@@ -76,16 +76,17 @@ def paged_entries(cache: Tensor, pages: Tensor, end: int) -> Tensor:
     return torch.cat([cache[page] for page in pages[: pages_for(end)].tolist()], dim=2)[:, :, :end]
 
 
-def attended(queries: Tensor, entries: Tensor, visible: Tensor, scale: float | None = None) -> Tensor:
+def attended(queries: Tensor, entries: Tensor, visible: Tensor | None, scale: float | None = None) -> Tensor:
     """`entries` is [2, key head, entry, head size], or [1, ...] if the keys are the values. `visible` is [row, entry].
 
-    A row that sees none gives zeros.
+    A row that sees none gives zeros. Without `visible`, each sees all.
     """
     widened = entries[:, None].float()
     keys, values = widened[0], widened[-1]
     heads = queries.float().view(1, len(queries), -1, entries.shape[-1]).transpose(1, 2)
     mixed = torch.nn.functional.scaled_dot_product_attention(heads, keys, values, visible, scale=scale, enable_gqa=True)
-    return torch.where(visible.any(1, keepdim=True), mixed[0].transpose(0, 1).flatten(1), 0)
+    mixed = mixed.transpose(1, 2).reshape(len(queries), -1)
+    return mixed if visible is None else torch.where(visible.any(1, keepdim=True), mixed, 0)
 
 
 def store_gated(out: Tensor, own: slice, mixed: Tensor, gates: Tensor | None, first_gate: int) -> None:
@@ -161,5 +162,6 @@ def attention(
     for slot, own, position in live_lanes(lanes, first_lane, batch):
         end = position + own.stop - own.start
         entries = paged_entries(cache, page_table[slot], end)[:, :, shift:]
-        visible = torch.arange(shift, end) <= torch.arange(position, end)[:, None]
+        sees_all = shift <= position == end - 1
+        visible = None if sees_all else torch.arange(shift, end) <= torch.arange(position, end)[:, None]
         store_gated(out, own, attended(queries[own], entries, visible), gates, first_gate)

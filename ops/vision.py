@@ -78,7 +78,7 @@ def attend_patches(qkv: In, angles: In, count: In, out: Out) -> None:
         return rotated(heads.float(), angles[:live]).to(qkv.dtype)
 
     entries = torch.stack([turned(keys), values]).transpose(1, 2)
-    out[:live] = attended(turned(queries).flatten(1), entries, torch.ones(1, live, dtype=torch.bool))
+    out[:live] = attended(turned(queries).flatten(1), entries, None)
 
 
 @op
