@@ -29,7 +29,8 @@ def product(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
 @functools.cache
 def is_mkl_on_amd() -> bool:
     processors = Path("/proc/cpuinfo")
-    return torch.backends.mkl.is_available() and processors.exists() and b"AuthenticAMD" in processors.read_bytes()
+    has_mkl: bool = torch.backends.mkl.is_available()  # type: ignore[no-untyped-call]
+    return has_mkl and processors.exists() and b"AuthenticAMD" in processors.read_bytes()
 
 
 def _with_bands_left(columns: torch.Tensor, bands: torch.Tensor) -> torch.Tensor:
