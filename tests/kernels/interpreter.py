@@ -1,8 +1,11 @@
 """A device that runs a program's launches in Triton's interpreter."""
 
+import contextlib
 import functools
 import tempfile
+from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -25,10 +28,25 @@ class InterpreterDevice(CpuDevice):
 
     def _launch(self, launch, buffers):
         arguments = [self.view(buffers[a]) if isinstance(a, str) else a for a in launch.arguments]
-        with np.errstate(all="ignore"):
+        with np.errstate(all="ignore"), _without_idle_work():
             _interpreted(self._source_of(launch.kernel), launch.kernel)[launch.grid](*arguments)
 
 
 @functools.cache
 def _interpreted(text, name):
     return load_kernel(text, name.partition("-")[0], Path(_SOURCES.name, f"{name}.py"))
+
+
+@contextlib.contextmanager
+def _without_idle_work():
+    """Triton patches its whole language anew at each call of a device function. It also repeats all integer arithmetic
+    in 64 bits, for an overflow assertion that it then drops, since `debug` is off.
+    """
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    with (
+        mock.patch.object(interpreter, "_patch_lang", functools.cache(interpreter._patch_lang)),
+        mock.patch.object(builder, "options", replace(builder.options, sanitize_overflow=False)),
+    ):
+        yield
