@@ -6,7 +6,6 @@ compiled, since those stage tiles in shared memory: one of each format for every
 """
 
 import functools
-import os
 from typing import get_args
 
 import pytest
@@ -22,6 +21,7 @@ from recipec.compiler.resolve import resolve
 from recipec.schema.buffers import Layout
 from recipec.schema.targets import SHARED_KIB
 from tests.compiler.listings import write_headers
+from tests.conftest import FULL
 
 pytest.importorskip("triton", reason="Triton installs on Linux only")
 
@@ -86,6 +86,6 @@ def test_its_kernels_fit_the_card(traced, family, target):
     others = [kernel for _, kernel in sorted(deepest.items(), key=str) if kernel not in products.values()]
     turn = others[:1] if target == "sm_90" else others[SMALL.index(target) :: len(SMALL)]
     sample = {kernel.name: kernel for kernel in (*products.values(), *turn)}
-    chosen = every if os.environ.get("RECIPEC_TEST_FULL") else sample
+    chosen = every if FULL else sample
     cuda, _ = build_kernels({target: chosen}, lambda done, total: None)
     assert 0 < max(kernel.shared_bytes for kernel in cuda[target].kernels.values()) <= SHARED_KIB[target] * 1024

@@ -11,7 +11,7 @@ from recipec.runtime.validate import validate_bundle
 from recipec.schema.manifest import Entry
 from tests.checkpoints import write_recipe
 from tests.compiler.front_end import resolved
-from tests.conftest import RECIPES
+from tests.conftest import FULL, RECIPES
 
 pytest.importorskip("triton", reason="Triton installs on Linux only")
 
@@ -34,7 +34,9 @@ def test_qwen38_compiles_and_overlaps_its_launches(tmp_path):
     assert sum(not launch.dependent for launch in launches) <= 7
 
 
-def test_two_ranks_of_glm_compile_for_a_card_with_little_shared_memory(tmp_path):
+def test_two_ranks_of_glm_make_a_valid_bundle_for_a_small_card(tmp_path, request):
+    if not FULL:  # test_every_card.py compiles the kernels that need the most
+        request.getfixturevalue("sources_only")
     capacities = {"concurrency": 1, "prefill": [64]}
     bundle = compiled(tmp_path, "glm-5.3-flash", "sm_120", capacities=capacities, parallel={"tensor": 2})
     assert validate_bundle(bundle.folder) == []

@@ -1,6 +1,5 @@
 """Every op of real programs, checked while the engine serves requests that fill, pad and cross pages."""
 
-import os
 import random
 from collections import Counter
 from dataclasses import replace
@@ -8,7 +7,6 @@ from functools import partial
 
 import pytest
 
-from recipec.codegen import build
 from recipec.compiler.driver import compile_recipe
 from recipec.ops import OPS
 from recipec.runtime import loader
@@ -18,7 +16,7 @@ from recipec.runtime.devices.cpu import CpuDevice
 from recipec.runtime.engine import Engine
 from recipec.runtime.messages import Options, Sampling
 from tests.checkpoints import tiny_checkpoint, write_recipe
-from tests.conftest import EMULATED
+from tests.conftest import EMULATED, FULL
 from tests.deepseek.tiny import CHECKPOINT
 from tests.engines import Forbidding, generate
 from tests.glm import tiny_glm
@@ -52,7 +50,6 @@ ABSENT = {
 }
 # See the test file of each op's module and, for those that are fused away, test_layers.py.
 ELSEWHERE = ops_of("chain", "packing", "ranks", "standalone", "vision") | {"sum_experts", "fill_bytes", "swiglu"}
-NO_CUBIN = {"cubin": b"", "threads": 32, "shared_bytes": 0, "hidden_parameters": 0, "cuda_major": 12}
 
 
 class CheckingDevice(CpuDevice):
@@ -107,12 +104,12 @@ def model_and_drafter(folder, drafter):
 
 
 @pytest.mark.parametrize("drafter", ABSENT)
-def test_every_op_of_a_served_batch_agrees_with_its_kernels(backend, drafter, tmp_path, monkeypatch):
+def test_every_op_of_a_served_batch_agrees_with_its_kernels(backend, drafter, tmp_path, monkeypatch, request):
     where, dtype = backend
-    if where == "interpreter" and not os.environ.get("RECIPEC_TEST_FULL"):
+    if where == "interpreter" and not FULL:
         if drafter in ("glm", "dspark"):
             pytest.skip("takes a minute, and its ops have tests of their own")
-        monkeypatch.setattr(build, "compile_all", lambda jobs, _: [NO_CUBIN] * len(jobs))  # it reads only the sources
+        request.getfixturevalue("sources_only")
     model, draft = model_and_drafter(tmp_path, drafter)
     recipe = write_recipe(
         tmp_path / "tiny.yaml",

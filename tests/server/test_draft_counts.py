@@ -2,11 +2,11 @@
 
 import itertools
 import json
-import os
 
 import pytest
 
 import recipec
+from tests.conftest import FULL
 from tests.server.cases import CODE, END, LOOP, LOOP_LOGPROBS, LOOP_WORDS, SEEDED, SEVENS, THINK, only
 
 MOST_DRAFTS = 7
@@ -115,7 +115,7 @@ def test_a_budget_inside_a_round(engine):
 
 def test_varied_prompts_get_the_likeliest_token_at_every_position(engine, plain, drafts):
     """In full this takes minutes, so without RECIPEC_TEST_FULL each draft count gets a share of the prompts."""
-    prompts, count = (VARIED, 64) if os.environ.get("RECIPEC_TEST_FULL") else (VARIED[drafts - 1 :: MOST_DRAFTS], 24)
+    prompts, count = (VARIED, 64) if FULL else (VARIED[drafts - 1 :: MOST_DRAFTS], 24)
     tokenized = [engine._text.plain_prompt(prompt).tokens for prompt in prompts]
     answers = together(engine, [{"prompt": prompt, "max_tokens": count, "ignore_eos": True} for prompt in tokenized])
     for prompt, answer in zip(tokenized, answers, strict=True):
