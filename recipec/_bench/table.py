@@ -20,7 +20,8 @@ def table_of(record: Record, rows: Sequence[Row]) -> str:
     for sampling, group in groupby(rows, key=lambda row: row.sampling):
         own = list(group)
         settings = ", ".join(f"{name} {value:g}" for name, value in record.samplings[sampling].items())
-        parts += [f"== {sampling.capitalize()}: {settings} ==", _throughput(own), _latency(own)]
+        heading = sampling if settings == sampling else f"{sampling}: {settings}"
+        parts += [f"== {heading.capitalize()} ==", _throughput(own), _latency(own)]
         lowest = [row for row in own if row.concurrency == own[0].concurrency]
         parts += [_speed_by_category(record, lowest), *_acceptance(lowest)]
     parts += ["== Costs ==", *_costs(record), *_failures(record)]
