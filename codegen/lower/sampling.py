@@ -6,6 +6,7 @@ from recipec.ops.sampling import SCORE_CHUNK
 
 _GROUP = 32  # tokens that share one peak
 _CANDIDATE_GROUPS = 128  # the groups with the highest peaks, which hold the cut unless the distribution is flat
+_SHORT_LIST = 128  # scores
 
 
 @lowers(sampling.filter_logits)
@@ -15,6 +16,7 @@ def filter_logits(site: Site) -> None:
     site.reserve("peaks", (capacity, columns // _GROUP), "float32")
     site.reserve("masses", (capacity, columns // _GROUP), "float32")
     site.reserve("chosen", (capacity, _CANDIDATE_GROUPS), "int32")
+    site.reserve("shortlisted", (capacity, _SHORT_LIST), "float32")
     site.launch(
         "score_tokens",
         [columns // SCORE_CHUNK, capacity],
@@ -35,7 +37,8 @@ def filter_logits(site: Site) -> None:
         columns=columns,
         group=_GROUP,
         candidate_groups=_CANDIDATE_GROUPS,
-        sweep=16384,
+        short_list=_SHORT_LIST,
+        sweep=8192,
         lowest=sampling.LOWEST,
     )
 

@@ -27,6 +27,7 @@ POLICIES = [
     Sampling(min_p=0.01, temperature=3),
     Sampling(top_k=5, min_p=0.5, repetition_penalty=1.7, presence_penalty=0.5, frequency_penalty=-0.7),
     Sampling(top_k=3, logit_bias={4: 100, 5: 99, 6: -100}, min_tokens=2, stop_token_ids=(4,)),
+    Sampling(top_k=120, top_p=0.9),  # among the candidates, but more than are compared pair by pair
 ]
 PROMPT = (3, 4, 5, 6)
 
