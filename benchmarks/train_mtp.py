@@ -9,6 +9,7 @@ The text is Python's own library, and nothing is downloaded. `--tiny --seconds 1
 import argparse
 import json
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -28,8 +29,8 @@ TINY = COMMON | {"vocab_size": 512}
 SMALL = COMMON | {
     "vocab_size": 8192,
     "hidden_size": 256,
-    "num_hidden_layers": 12,
-    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 3,
+    "num_hidden_layers": 24,
+    "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
     "linear_key_head_dim": 128,
@@ -48,7 +49,7 @@ SAMPLING = {"do_sample": True, "temperature": 1.0, "top_k": 20, "top_p": 0.95}  
 
 DRAFT_WEIGHTS = (0.5, 0.3, 0.2)  # of the loss at each depth, beside the target's 1
 LEARNING_RATE, WARM_UP_STEPS, COOLING_SHARE = 2e-3, 30, 0.4
-HELD_OUT_BATCHES = 4
+HELD_OUT_BATCHES = 16
 
 
 class Pair(nn.Module):
@@ -87,28 +88,54 @@ def score(pair: Pair, text: Tensor, batch: int, length: int) -> tuple[Tensor, li
     return loss, [(wanted[:, depth:], draft) for depth, draft in enumerate(drafts, 1)]
 
 
+def backward_pass(pair: Pair, text: Tensor, batch: int, length: int) -> Callable[[], Tensor]:
+    """Each call sets the gradients from fresh windows, and returns the target's loss and that of the drafts.
+
+    The drafts learn the target's distribution, which is what acceptance measures.
+    """
+
+    def directly() -> Tensor:
+        pair.zero_grad()
+        loss, drafts = score(pair, text, batch, length)
+        drafting = sum(-weight * (p * q).sum(-1).mean() for weight, (p, q) in zip(DRAFT_WEIGHTS, drafts, strict=True))
+        (loss + drafting).backward()
+        return torch.stack([loss, drafting]).detach()
+
+    if not text.is_cuda:
+        return directly
+    # Python takes longer to launch a step than the GPU does to run it.
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        directly()  # libraries allocate on first use, which a graph cannot hold
+    with torch.cuda.graph(graph, stream=stream):
+        losses = directly()
+
+    def replayed() -> Tensor:
+        graph.replay()
+        return losses
+
+    return replayed
+
+
 def train(pair: Pair, text: Tensor, batch: int, length: int, seconds: float) -> None:
-    """The drafts learn the target's distribution, which is what acceptance measures. The schedule follows the clock."""
+    """The schedule follows the clock."""
     matrices = [parameter for parameter in pair.parameters() if parameter.dim() > 1]
     vectors = [parameter for parameter in pair.parameters() if parameter.dim() <= 1]
     groups = [{"params": matrices, "weight_decay": 0.1}, {"params": vectors, "weight_decay": 0.0}]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.95), fused=True)
+    differentiate = backward_pass(pair, text, batch, length)
     began, step, reported = time.perf_counter(), 0, 0.0
     while (progress := (time.perf_counter() - began) / seconds) < 1:
         step += 1
         for group in optimizer.param_groups:
             group["lr"] = LEARNING_RATE * min(step / WARM_UP_STEPS, 1, (1 - progress) / COOLING_SHARE)
-        loss, drafts = score(pair, text, batch, length)
-        drafting = sum(-weight * (p * q).sum(-1).mean() for weight, (p, q) in zip(DRAFT_WEIGHTS, drafts, strict=True))
-        (loss + drafting).backward()
-        # Only a step that reports waits for the device. Weights that are not finite stay so until then.
-        nn.utils.clip_grad_norm_(matrices + vectors, 1.0, error_if_nonfinite=progress >= reported)
+        losses = differentiate()
+        nn.utils.clip_grad_norm_(matrices + vectors, 1.0, error_if_nonfinite=True)
         optimizer.step()
-        optimizer.zero_grad()
         if progress >= reported:
-            print(f"step {step}: loss {loss.item():.3f}, of drafts {drafting.item():.3f}", flush=True)
+            print(f"step {step}: loss {losses[0]:.3f}, of drafts {losses[1]:.3f}", flush=True)
             reported += 0.1
-    nn.utils.get_total_norm(matrices + vectors, error_if_nonfinite=True)
     print(f"{step} steps, {step * batch * length / len(text):.2f} passes over {len(text):,} tokens")
 
 
@@ -136,9 +163,7 @@ def main() -> None:
     torch.manual_seed(0)
     torch.set_float32_matmul_precision("high")  # the delta rule's products are in float32
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    config, most_files, shape = (
-        (TINY, 64, (4, 64)) if given.tiny else (SMALL, None, (32, PROMPT_TOKENS + ANSWER_TOKENS))
-    )
+    config, most_files, shape = (TINY, 64, (4, 64)) if given.tiny else (SMALL, None, (8, PROMPT_TOKENS + ANSWER_TOKENS))
     corpus, published = read_corpus(config["vocab_size"], most_files), published_config("qwen4_exp", **config)
     pair = Pair(published).shorten().to(device)
     parameters = sum(parameter.numel() for parameter in pair.parameters())
