@@ -83,6 +83,16 @@ def report_checkpoints(bundle: Bundle, compact: dict[Entry, float]) -> None:
             print(f"  {entry.name}: {full * 1e3:.2f} ms; the compact commit takes {compact[entry] / full:.3f}")
 
 
+def report_draft_heads(recipe: dict[str, Any], folder: Path, plain: dict[Entry, float]) -> None:
+    entry = Entry("speculative", 1, REPORTED_DRAFTS[0] + 1, speculation=True)
+    shapes = {"widths": [1, entry.width], "capacities": {"concurrency": 1, "prefill": [CONTEXT]}}
+    for head in ("fp8", "nvfp4"):
+        bundle = Bundle.open(compiled(folder, head, recipe | shapes | {"drafter": recipe["drafter"] | {"head": head}}))
+        with open_steady(bundle, adaptive=True, gpu_memory=MEMORY) as engine:
+            seconds = round_seconds(engine, entry)
+        print(f"{entry.name}, drafter.head {head}: {seconds * 1e3:.2f} ms, {seconds / plain[entry]:.3f} of the usual")
+
+
 def with_checkpoints(recipe: dict[str, Any]) -> dict[str, Any]:
     return recipe | {"recurrent_commit": "checkpoints", "widths": [1, *(count + 1 for count in REPORTED_DRAFTS)]}
 
@@ -96,6 +106,8 @@ def main(name: str, folder: Path, profile: bool) -> None:
     seconds = report_rounds(bundle, rate)
     if any(op.name == "commit_deltas" for op in bundle.program(max(seconds, key=seconds.__getitem__)).ops):
         report_checkpoints(Bundle.open(compiled(folder, "full", with_checkpoints(recipe))), seconds)
+    if bundle.manifest.serving.drafter == "mtp":
+        report_draft_heads(recipe, folder, seconds)
     if profile:
         for drafts in (0, REPORTED_DRAFTS[0]):
             profile_ops.report(bundle.folder, drafts, CONTEXT, prefill=False)

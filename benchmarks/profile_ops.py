@@ -66,7 +66,7 @@ def reporting(device: Device, bundle: Bundle, entry: Entry) -> Iterator[None]:
 def launch_microseconds(kernels: list[FunctionEvent], symbols: list[str]) -> list[float]:
     """For each launch of a graph with these symbols, the median over the graph's whole replays in a timeline."""
     replays = list(_replays(sorted(kernels, key=lambda event: event.time_range.start), symbols))
-    assert replays, "the profile holds no whole replay of the graph"
+    assert replays, f"no whole replay of {Counter(symbols)} among {Counter(event.name for event in kernels)}"
     return [
         statistics.median(
             times[offset].end - (times[offset - 1].end if offset else times[0].start) for times in replays
