@@ -1,12 +1,14 @@
 """The tiles of dense and sparse attention. They are never tuned, since they settle a row's bits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from recipec.codegen.kernel import power_of_two
 from recipec.schema.buffers import PAGE_TOKENS, DType
 from recipec.schema.targets import SHARED_KIB
 
 _WIDE_HEAD = 256  # dimensions; a latent is wider
+_CROWDED_BLOCKS = 2048  # several times what a large card holds at once
+_TURNS = 4
 
 
 @dataclass(frozen=True)
@@ -14,6 +16,8 @@ class AttentionTile:
     rows: int  # (token, query head) pairs that share a key head
     warps: int
     stages: int
+    registers: int | None = None
+    turns: int = 1  # stripes that a block takes, one after the other
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,15 @@ def attention_tile(target: str, dtype: DType, head_size: int, striped: bool, wid
     # The queries of 64 rows take half as much as a page, and must fit beside one with room to spare.
     prompt_rows = 64 if 2 * page_bytes <= SHARED_KIB[target] * 1024 else 32
     return AttentionTile(16 if striped else prompt_rows, warps=4, stages=stages)
+
+
+def for_crowd(tile: AttentionTile, head_size: int, lanes: int, stripes: int, blocks: int) -> AttentionTile:
+    """Many lanes want more blocks at once, and fewer in all: an empty stripe's block costs time too. No sum changes."""
+    if blocks < _CROWDED_BLOCKS or head_size >= _WIDE_HEAD:
+        return tile
+    if blocks >= _TURNS * _CROWDED_BLOCKS and min(lanes, stripes) >= _TURNS:
+        return replace(tile, stages=min(tile.stages, 2), registers=128, turns=_TURNS)
+    return replace(tile, stages=min(tile.stages, 2), registers=96)
 
 
 def sparse_tile(target: str, dtype: DType, head_size: int, striped: bool) -> SparseTile:

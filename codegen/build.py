@@ -55,6 +55,7 @@ def build_kernels(
             shared_bytes=made["shared_bytes"],
             parameters=len(source.signature),
             hidden_parameters=made["hidden_parameters"],
+            spread=source.spread,
         )
         files |= {kernel.source: source.text.encode(), kernel.cubin: made["cubin"]}
         cuda_major[target] = max(cuda_major.get(target, 0), made["cuda_major"])
@@ -66,7 +67,7 @@ def build_kernels(
 def compile_all(jobs: Sequence[tuple[str, KernelSource]], on_kernel: Callable[[int, int], None]) -> list[Compiled]:
     if not jobs:
         return []
-    requests = [msgpack.packb(asdict(source) | {"capability": capability(target)}) for target, source in jobs]
+    requests = [_request(target, source) for target, source in jobs]
     tools = {language: _tools(language) for language in {source.language for _, source in jobs}}
     keys = [tools[source.language] + request for (_, source), request in zip(jobs, requests, strict=True)]
     paths = [cache_folder() / "kernels" / hashlib.sha256(key).hexdigest() for key in keys]
@@ -92,6 +93,12 @@ def compile_all(jobs: Sequence[tuple[str, KernelSource]], on_kernel: Callable[[i
             _remember(paths[index], made[index])
             on_kernel(len(made), len(jobs))
     return [made[index] for index in range(len(jobs))]
+
+
+def _request(target: str, source: KernelSource) -> bytes:
+    fields = asdict(source) | {"capability": capability(target)}
+    del fields["spread"]  # which changes no cubin
+    return bytes(msgpack.packb(fields))
 
 
 @contextlib.contextmanager

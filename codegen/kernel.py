@@ -27,11 +27,12 @@ class KernelSource:
     language: Literal["triton", "cuda"] = "triton"
     registers: int | None = None  # of a thread, at most
     wgmma: bool = True  # whether Triton may use it or tcgen05, which take the right operand from shared memory alone
+    spread: bool = False  # see `schema.manifest.Kernel`
 
     @functools.cached_property
     def name(self) -> str:
         """Equal kernels get equal names, which is how they are deduplicated."""
-        limit = [self.registers] * bool(self.registers) + ["mma.sync"] * (not self.wgmma)
+        limit = [self.registers] * bool(self.registers) + ["mma.sync"] * (not self.wgmma) + ["spread"] * self.spread
         identity = json.dumps([self.text, self.signature, self.warps, self.stages, self.contract, *limit])
         return f"{self.symbol}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
 

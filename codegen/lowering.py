@@ -27,7 +27,8 @@ def lower(
     kernels: dict[str, dict[str, KernelSource]] = {target: {} for target in targets}
     for target in targets:
         # A dependent launch starts once the launch before it has itself stopped waiting. So everything older is
-        # complete, and only what that one launch writes is unsafe to read early.
+        # complete, and only what that one launch writes is unsafe to read early. An eager one does not hold the next
+        # back, so what was unsafe for it stays so.
         in_progress: frozenset[str] | None = None
         for index, op in enumerate(ops):
             arguments = {parameter: buffers[name] for parameter, name in op.buffers.items()}
@@ -47,5 +48,6 @@ def lower(
                 launches[target].append(Launch(index, call.kernel.name, call.grid, call.arguments, dependent))
                 kernels[target][call.kernel.name] = call.kernel
                 if has_dependent_launch(target):
-                    in_progress = frozenset([*op.writes.values(), *reserved.values()])
+                    older = in_progress if in_progress and dependent and call.eager else ()
+                    in_progress = frozenset([*older, *op.writes.values(), *reserved.values()])
     return Lowered(tuple(named), workspace, {target: tuple(made) for target, made in launches.items()}, kernels)

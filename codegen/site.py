@@ -31,6 +31,7 @@ class Call:
     grid: tuple[int, int, int]
     arguments: tuple[str | int, ...]
     early: frozenset[str]  # buffers that it reads before it waits for the launch before it
+    eager: bool = False  # the next launch may start before this one has stopped waiting
 
 
 @dataclass
@@ -40,7 +41,7 @@ class Site:
     target: str
     buffers: dict[str, Buffer]  # by the op's parameter
     arenas: Mapping[Arena, int]
-    in_progress: frozenset[str] | None = None  # what the launch before this op writes, if the two may overlap
+    in_progress: frozenset[str] | None = None  # what earlier launches may still be writing, if this op may overlap them
     workspace: dict[str, Buffer] = field(default_factory=dict)
     calls: list[Call] = field(default_factory=list)
 
@@ -52,7 +53,7 @@ class Site:
         return {name: int(self.op.attributes[name]) for name in attributes}
 
     def is_settled(self, parameter: str) -> bool:
-        """Whether the op's first launch can read this argument while the launch before it runs."""
+        """Whether the op's first launch can read this argument while those before it run."""
         return not self.calls and self.in_progress is not None and self.buffers[parameter].name not in self.in_progress
 
     def reserve(self, parameter: str, shape: Sequence[int], dtype: DType) -> None:
@@ -74,6 +75,8 @@ class Site:
         contract: bool = True,
         registers: int | None = None,
         wgmma: bool = True,
+        spread: bool = False,
+        eager: bool = False,
         early: Sequence[str] = (),
         scalars: Mapping[str, int] | None = None,
         **constants: Constant,
@@ -82,7 +85,7 @@ class Site:
 
         `shared` holds more constants: those that the template's macros need.
         """
-        scalars = scalars or {}
+        scalars, eager = scalars or {}, eager and has_dependent_launch(self.target)
         constants = {name: value for group in shared for name, value in group.items()} | constants
         signature = [(name, _POINTER_TYPES[buffer.dtype]) for name, buffer in self.buffers.items()]
         if any(buffer.arena == "slots" for buffer in self.buffers.values()):
@@ -94,10 +97,13 @@ class Site:
             stages,
             contract,
             dependent_launch=has_dependent_launch(self.target),
+            eager=eager,
             **constants,
         )
-        kernel = replace(kernel, registers=registers, wgmma=wgmma) if registers or not wgmma else kernel
-        self._call(kernel, grid, [*(buffer.name for buffer in self.buffers.values()), *scalars.values()], early)
+        if registers or not wgmma or spread:
+            kernel = replace(kernel, registers=registers, wgmma=wgmma, spread=spread)
+        arguments: list[str | int] = [*(buffer.name for buffer in self.buffers.values()), *scalars.values()]
+        self._call(kernel, grid, arguments, early, eager)
 
     def launch_cuda(
         self,
@@ -121,11 +127,16 @@ class Site:
         self._call(replace(kernel, language="cuda"), grid, [value for _, value in typed.values()], list(self.buffers))
 
     def _call(
-        self, kernel: KernelSource, grid: Sequence[int], arguments: Sequence[str | int], early: Sequence[str]
+        self,
+        kernel: KernelSource,
+        grid: Sequence[int],
+        arguments: Sequence[str | int],
+        early: Sequence[str],
+        eager: bool = False,
     ) -> None:
         x, y, z = (*grid, 1, 1)[:3]
         early_buffers = frozenset(self.buffers[name].name for name in early)
-        self.calls.append(Call(kernel, (x, y, z), tuple(arguments), early_buffers))
+        self.calls.append(Call(kernel, (x, y, z), tuple(arguments), early_buffers, eager))
 
 
 Lowering = Callable[[Site], None]

@@ -19,6 +19,8 @@ _MULTIPROCESSORS = 132  # of a large card
 # The most outputs and the fewest inputs of a weight that is sliced.
 _NARROW_PLAIN = (16 * _MULTIPROCESSORS // 4, 2048)
 _NARROW_PACKED = (64 * _MULTIPROCESSORS, 1024)
+# One with no more outputs than inputs is also sliced up to this size: it is read sooner than a warp walks all of K.
+_BRIEF_ELEMENTS = 1 << 24
 # With their scales.
 _WEIGHT_BITS: dict[Layout, float] = {"plain": 16, "nvfp4": 4.5, "mxfp4": 4.25, "mxfp8": 8.25, "fp8": 8.25}
 
@@ -31,6 +33,7 @@ class ProductTile:
     warps: int
     stages: int
     prefetch: int = 0  # bytes of each weight row that are pulled into L2 while the launch before still runs
+    spread: int = 0  # 1: its blocks are held to an even share of each multiprocessor
 
 
 @dataclass(frozen=True)
@@ -48,9 +51,11 @@ class Product:
     @property
     def key(self) -> str:
         """In the table of measured tiles."""
-        size = f"{max(1 if self.weight_left else 16, power_of_two(self.rows))}x{self.outputs}x{self.inputs}"
+        sliced = self.layout == "plain" and self.slices > 1
+        fewest_rows = 8 if sliced else 1 if self.weight_left else 16
+        size = f"{max(fewest_rows, power_of_two(self.rows))}x{self.outputs}x{self.inputs}"
         experts = f" {self.picks}/{self.experts}{' grouped' * self.grouped}" if self.experts else ""
-        return size + ("" if self.layout == "plain" else f" {self.layout}") + experts
+        return size + (" sliced" * sliced if self.layout == "plain" else f" {self.layout}") + experts
 
     @property
     def slices(self) -> int:
@@ -59,7 +64,8 @@ class Product:
         They decide how a sum is rounded, so they follow from the weight alone.
         """
         most_outputs, fewest_inputs = _NARROW_PLAIN if self.layout == "plain" else _NARROW_PACKED
-        if self.experts or self.outputs > most_outputs or self.inputs < fewest_inputs:
+        brief = self.outputs <= self.inputs and self.outputs * self.inputs <= _BRIEF_ELEMENTS
+        if self.experts or (self.outputs > most_outputs and not brief) or self.inputs < fewest_inputs:
             return 1
         return next((count for count in (4, 2) if self.inputs % (count * SCALED_DEPTH) == 0), 1)
 
@@ -120,7 +126,7 @@ def head_tile(dtype: DType, rows: int, inputs: int) -> ProductTile:
     """Of a product by head, whose matrices are small. Any prefetch takes a block's whole share of one."""
     depth = max(16, min(power_of_two(inputs), 32 if dtype == "float32" else 64))
     if rows <= 32:
-        return ProductTile(16, 64, depth, warps=4, stages=4, prefetch=2 * inputs)
+        return ProductTile(16, 64, depth, warps=4, stages=4, prefetch=2 * inputs, spread=1)
     return ProductTile(64, 64 if dtype == "float32" else 128, depth, warps=4, stages=3)
 
 
@@ -150,12 +156,12 @@ def _left_tile(product: Product) -> ProductTile:
     rows, outputs = product.rows, product.outputs
     sums = 1 + (product.slices > 1) + (product.layout == "fp8")  # that a tall tile keeps in registers
     for tile_rows, columns in ((256, 128), (128, 128), (64, 128), (64, 64)):
-        enough = -(-rows // tile_rows) * -(-outputs // columns) >= 0.9 * _MULTIPROCESSORS
+        enough = _blocks(product, tile_rows, columns) >= 0.9 * _MULTIPROCESSORS
         if 2 * rows > tile_rows and tile_rows * sums <= 256 and (enough or (columns == 64 and rows > 128)):
             return _tall_tile(product, tile_rows, columns)
     tile_rows = min(32, power_of_two(rows))
     if product.slices > 1:
-        return _sliced_tile(product, tile_rows)
+        return (_sliced_plain_tile if product.layout == "plain" else _sliced_packed_tile)(product, tile_rows)
     # Every block reads all of its rows from L2, which costs more than idle multiprocessors do.
     if outputs <= 32 * _MULTIPROCESSORS:
         columns = 16 if tile_rows <= 8 else 64
@@ -164,10 +170,17 @@ def _left_tile(product: Product) -> ProductTile:
     return _short_tile(product, tile_rows, columns, warps=4 if tile_rows > 16 else columns // 16)
 
 
-def _sliced_tile(product: Product, rows: int) -> ProductTile:
-    if product.layout == "plain":
-        columns = 32 if rows > 8 and product.outputs >= 2048 else 16
-        return ProductTile(max(8, min(rows, columns)), columns, SCALED_DEPTH, product.slices, stages=5, prefetch=2560)
+def _sliced_plain_tile(product: Product, most_rows: int) -> ProductTile:
+    """The smallest that makes one wave of blocks."""
+    for height, columns, stages in ((8, 16, 5), (16, 16, 5), (32, 16, 5), (32, 32, 4), (32, 64, 3)):
+        rows = min(height, max(8, most_rows))
+        tile = ProductTile(rows, columns, SCALED_DEPTH, product.slices, stages, prefetch=1024, spread=int(rows == 8))
+        if _blocks(product, rows, columns) <= _MULTIPROCESSORS:
+            break
+    return tile
+
+
+def _sliced_packed_tile(product: Product, rows: int) -> ProductTile:
     columns = 32 if product.outputs >= (2048 if rows > 8 else 3072) else 16
     return _short_tile(product, min(rows, columns), columns, product.slices, deepest=16 * columns)
 
@@ -181,7 +194,7 @@ def _expert_tile(product: Product) -> ProductTile:
     if rows > 8:
         return _short_tile(product, rows, 128, warps=4, deepest=256)
     if product.grouped or product.inputs % 256:
-        return ProductTile(rows, 64, SCALED_DEPTH, warps=2, stages=3, prefetch=0 if product.grouped else 256)
+        return ProductTile(rows, 64, SCALED_DEPTH, warps=2, stages=3, prefetch=0 if product.grouped else 256, spread=1)
     return _short_tile(product, rows, 64, warps=4, deepest=512 if _WEIGHT_BITS[product.layout] < 8 else 256)
 
 
@@ -192,7 +205,8 @@ def _short_tile(product: Product, rows: int, columns: int, warps: int, deepest: 
     depth = next(depths, SCALED_DEPTH)
     rows = max(rows, 64 * warps // (depth * product.slices))  # a thread fetches ahead only what has four bytes
     stages = 3 if depth > SCALED_DEPTH else 4 if product.layout == "plain" or columns > 64 else 6
-    return ProductTile(rows, columns, depth, warps, stages, prefetch=0 if product.grouped else 256 * product.slices)
+    prefetch = 0 if product.grouped else 256 * product.slices
+    return ProductTile(rows, columns, depth, warps, stages, prefetch, spread=1)
 
 
 def _tall_tile(product: Product, rows: int, columns: int) -> ProductTile:
@@ -210,11 +224,15 @@ def _float32_tile(product: Product) -> ProductTile:
     return ProductTile(8, 16 if product.slices > 1 else 64, depth, warps=4, stages=2)
 
 
+def _blocks(product: Product, rows: int, columns: int) -> int:
+    return -(-product.rows // rows) * -(-product.outputs // columns)
+
+
 def _fitted(target: str, product: Product, tile: ProductTile) -> ProductTile:
     while not product.fits(tile, target):
         if tile.stages > 3:
             tile = replace(tile, stages=tile.stages - 1)
-        elif tile.depth > SCALED_DEPTH:
+        elif tile.depth > (32 if product.layout == "plain" else SCALED_DEPTH):
             tile = replace(tile, depth=tile.depth // 2)
         else:
             tile = replace(tile, rows=tile.rows // 2)

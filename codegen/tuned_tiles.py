@@ -50,8 +50,10 @@ def _read(path: Path) -> Table:
 
 
 def _is_tile(fields: object) -> bool:
-    """Its sizes and warps are powers of two; then come its stages and its prefetch."""
-    if not isinstance(fields, list) or len(fields) != 6 or any(type(field) is not int or field < 0 for field in fields):
+    """Its sizes and warps are powers of two; then come its stages, its prefetch and perhaps its spread."""
+    if not isinstance(fields, list) or len(fields) not in (6, 7):
+        return False
+    if any(type(field) is not int or field < 0 for field in fields):
         return False
     return all(field.bit_count() == 1 for field in fields[:4]) and fields[4] > 0
 

@@ -100,6 +100,7 @@ class Kernel:
     shared_bytes: NonNegativeInt
     parameters: NonNegativeInt
     hidden_parameters: NonNegativeInt  # null pointers that follow a launch's own arguments
+    spread: bool = False  # in a dependent launch, no multiprocessor may hold more than its share of the blocks
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import TypedDict
 
 from recipec.codegen import tiles
-from recipec.codegen.attention_tiles import attention_tile
+from recipec.codegen.attention_tiles import attention_tile, for_crowd
 from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.site import Site, blocks, has_dependent_launch, lowers
 from recipec.ops import attention as ops
@@ -17,6 +17,7 @@ _STRIPED_BLOCKS = 256  # that one lane should be able to keep busy: about two to
 _ROPE_HEADS = 16  # to a block
 _PARTIAL_ROPE_HEADS = 4
 _MERGED_BY_A_WARP = 2048  # values, at most
+_MERGING_REGISTERS = 128  # so that ptxas starts every load before it waits for one
 
 
 class AttentionConstants(TypedDict):
@@ -112,16 +113,24 @@ def attend_densely(site: Site, stripes: int = 1, dense_below: int = 0) -> None:
     heads, kv_heads, size = constants["heads"], constants["kv_heads"], constants["size"]
     batch, width = site.integers("batch", "width").values()
     tile = attention_tile(site.target, site.buffers["cache"].dtype, size, striped, width)
+    row_tiles = blocks(min(width, dense_below or width) * heads // kv_heads, tile.rows)
+    tasks = kv_heads * stripes * row_tiles * batch
+    if striped:
+        tile = for_crowd(tile, size, batch, stripes, tasks)
     site.launch(
         "attention",
-        [kv_heads * stripes, blocks(min(width, dense_below or width) * heads // kv_heads, tile.rows), batch],
+        [kv_heads * stripes // tile.turns, row_tiles, batch],
         prefetch_constants(site, "cache", PAGE_TOKENS * size, wanted=striped),
         warps=tile.warps,
         stages=tile.stages,
+        registers=tile.registers,
+        spread=striped,
+        eager=striped and tasks <= _STRIPED_BLOCKS,
         early=["lanes", "page_table"],
         scalars=site.integers("first_lane"),
         stripes=stripes,
         striped=striped,
+        turns=tile.turns,
         dense_below=dense_below,
         reach=site.op.attributes.get("reach"),
         slides=site.op.attributes.get("slides"),
@@ -141,7 +150,7 @@ def reserve_stripes(site: Site, stripes: int) -> None:
 
 def merging_warps(site: Site) -> int:
     _, _, stripes, size = site["partials"]
-    return max(4, power_of_two(stripes) * power_of_two(size) // _MERGED_BY_A_WARP)
+    return max(1, power_of_two(stripes) * power_of_two(size) // _MERGED_BY_A_WARP)
 
 
 def merge_stripes(site: Site, stripes: int) -> None:
@@ -150,6 +159,9 @@ def merge_stripes(site: Site, stripes: int) -> None:
         "merge_stripes",
         [heads, capacity],
         warps=merging_warps(site),
+        registers=_MERGING_REGISTERS,
+        spread=True,
+        eager=True,
         early=["count", "rows"],
         scalars=site.integers("batch"),
         stripes=stripes,

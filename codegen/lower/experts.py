@@ -51,6 +51,7 @@ def expert_linear(site: Site) -> None:
         stages=tile.stages,
         contract=False,
         wgmma=shape.allows_wgmma(tile),
+        spread=bool(tile.spread),
         early=[] if shape.grouped else ["chosen", *early_inputs(site, constants)],
         experts=shape.experts,
         picks=shape.picks,

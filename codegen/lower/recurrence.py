@@ -10,6 +10,7 @@ from recipec.schema.records import MAX_WIDTH
 from recipec.schema.targets import SHARED_KIB
 
 _STEP_WARPS = 8  # for a whole head, whose norm needs all its values
+_FEW_LANES = 8  # up to here, where the blocks land matters more than how many run at once
 _STEP_REGISTERS = 128  # so that a block fits beside another, or beside the product before it
 _KEY_SLICE = 32  # neighbouring keys, which 8 threads share
 _STAGED_SCALARS = 32  # a row's decay and strength, padded to a cache line
@@ -43,6 +44,8 @@ def delta_steps(site: Site) -> None:
         ring_constants(site),
         warps=_STEP_WARPS,
         registers=_STEP_REGISTERS,
+        spread=batch <= _FEW_LANES,
+        eager=batch <= _FEW_LANES,
         # With one slice a thread may hold a single product. If that were contracted into a sum across threads, each
         # would round a correction in its own way, and only one of those is recorded.
         contract=key_size > _KEY_SLICE,

@@ -125,6 +125,7 @@ def sparse_attention(site: Site) -> None:
         attention.prefetch_constants(site, "cache", size, wanted=striped),
         warps=tile.warps,
         stages=tile.stages,
+        spread=striped,
         early=["lanes", "page_table", *(["chosen"] if striped else []), *(["chosen_lanes"] if reuses else [])],
         scalars=site.integers("first_lane"),
         group=group,

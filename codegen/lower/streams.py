@@ -31,9 +31,11 @@ _DEPTH = 64  # of one step along a piece, or along the rank
 
 _FEW_ROWS = 32
 _SELF_SUMMED_ROWS = 8  # past these, a launch that sums the parts once is quicker than every block doing so
+_EAGER_ROWS = 8  # up to here, a launch that waits on a multiprocessor is in nobody's way
 _HELD_BYTES = 80 * 1024  # of weights, at most, that a block for few rows holds while it waits
 _FEW_DOWN = _Tile(8, 16, warps=_PIECES)
-_FEW_UP = _Tile(8, 64, warps=4)
+_FEW_UP = _Tile(8, 32, warps=2)
+_HOLDING_REGISTERS = 128  # given no limit, ptxas saves registers by loading a block's held weights one after the other
 _TALL_ROWS = 1024  # from here on, tall tiles fill the card
 _SHORT_DOWN, _TALL_DOWN = _Tile(64, 64, warps=4, stages=4), _Tile(128, 128, warps=8, stages=4)
 _SHORT_UP, _TALL_UP = _Tile(64, 64, warps=4, stages=3), _Tile(128, 128, warps=8, stages=3)
@@ -66,11 +68,13 @@ def inject(site: Site) -> None:
 
 @lowers(streams.norm_streams)
 def norm_streams(site: Site) -> None:
-    attributes = site.op.attributes
-    launch_by_stream(site, "norm_streams", int(attributes["streams"]), early=["weight"], eps=attributes["eps"])
+    attributes, eager = site.op.attributes, site["x"][0] <= _EAGER_ROWS
+    launch_by_stream(site, "norm_streams", int(attributes["streams"]), ["weight"], eager, eps=attributes["eps"])
 
 
-def launch_by_stream(site: Site, template: str, stream_count: int, early: Sequence[str], **constants: Constant) -> None:
+def launch_by_stream(
+    site: Site, template: str, stream_count: int, early: Sequence[str], eager: bool = False, **constants: Constant
+) -> None:
     """For a kernel that starts with `open_streams`, over the residual `x`."""
     capacity, hidden = site["x"][0], site["x"][1] // stream_count
     block = power_of_two(hidden)
@@ -81,6 +85,8 @@ def launch_by_stream(site: Site, template: str, stream_count: int, early: Sequen
         constants,
         warps=min(16, lines * block // _LINE_ELEMENTS_PER_WARP),
         contract=False,  # an injection rounds alike with and without the norm
+        spread=eager,
+        eager=eager,
         early=["count", *early],
         streams=stream_count,
         hidden=hidden,
@@ -100,6 +106,7 @@ def mix_streams(site: Site) -> None:
     splits, part_columns = blocks(inputs, part), 16 * blocks(outputs, 16)
     held = max(_FEW_DOWN.columns * part, _FEW_UP.columns * rank) * ITEM_BYTES[dtype]
     few = capacity <= _FEW_ROWS and held <= _HELD_BYTES
+    eager = few and capacity <= _EAGER_ROWS
     down, up = _few_row_tiles(capacity) if few else _many_row_tiles(site, capacity)
     up = replace(up, columns=max(up.columns, power_of_two(stream_count)))
 
@@ -111,6 +118,9 @@ def mix_streams(site: Site) -> None:
             warps=tile.warps,
             stages=tile.stages,
             contract=False,
+            registers=_HOLDING_REGISTERS if few and early else None,
+            spread=eager or (few and template == "mix_up"),
+            eager=eager,
             early=["count", *early] if few else ["count"],
             dtype=dtype,
             streams=stream_count,

@@ -109,6 +109,7 @@ def attend_window(site: Site) -> None:
         attention.prefetch_constants(site, "entries", size, wanted=striped),
         warps=tile.warps,
         stages=tile.stages if selects else min(tile.stages, 2),  # only a chosen entry's address takes two loads
+        spread=striped,
         early=["lanes", *(["page_table", "chosen"] if selects and striped else [])],
         scalars=site.integers("layer", "first_lane"),
         striped=striped,
@@ -128,7 +129,7 @@ def attend_window(site: Site) -> None:
     )
     if striped:
         grid, warps, scalars = [heads, site["partials"][0]], attention.merging_warps(site), site.integers("batch")
-        site.launch("merge_stripes", grid, shared, warps=warps, early=["count", "rows"], scalars=scalars)
+        site.launch("merge_stripes", grid, shared, warps=warps, spread=True, early=["count", "rows"], scalars=scalars)
     else:  # a round's rows land on nothing that it reads, so its own kernel stores them
         remember_entries(site)
 

@@ -90,9 +90,8 @@ class Layers:
         table |= {key: tiles.product_tile(self.target, "bfloat16", product) for key, product in products.items()}
         savings = [self.improve({key: list(candidates(product, self.target)) for key, product in products.items()})]
         if self.rows <= 64:
-            savings.append(
-                self.improve({key: [replace(table[key], prefetch=size) for size in _PREFETCHES] for key in products})
-            )
+            starts = [{"prefetch": size, "spread": spread} for size in _PREFETCHES for spread in (0, 1)]
+            savings.append(self.improve({key: [replace(table[key], **own) for own in starts] for key in products}))
         return [Measured(key, astuple(table[key]), sum(saved[key] for saved in savings)) for key in products]
 
     def improve(self, choices: dict[str, list[ProductTile]]) -> dict[str, float]:

@@ -1,7 +1,9 @@
 """Turns a stored list of launches back into a CUDA graph."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,35 @@ from recipec.schema.manifest import Kernel
 from recipec.schema.program import COLLECTIVES, Launch
 
 _ALL_SHARED = 100  # per cent
+_MOST_SPREAD = 8  # blocks to a multiprocessor; a larger grid evens itself out
+_SHARED_STEP = 256  # bytes; no card hands out shared memory in larger units
+
+
+@dataclass(frozen=True)
+class Multiprocessors:
+    count: int
+    shared_bytes: int  # of each
+    reserved_bytes: int  # of those, for each block and on top of what it asks for
+
+    @staticmethod
+    def of(gpu: Any) -> "Multiprocessors":
+        names = ("MULTIPROCESSOR_COUNT", "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR", "RESERVED_SHARED_MEMORY_PER_BLOCK")
+        attributes = (getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}") for name in names)
+        return Multiprocessors(*(checked(cu.cuDeviceGetAttribute(attribute, gpu)) for attribute in attributes))
+
+    def spreading_bytes(self, blocks: int) -> int:
+        """Shared memory for each block, such that an even share of them fits a multiprocessor and one more does not.
+
+        A dependent launch starts on a busy card, and its blocks would pile up wherever room comes first.
+        """
+        share = -(-blocks // self.count)
+        return self.shared_bytes // (share + 1) - self.reserved_bytes + _SHARED_STEP if share <= _MOST_SPREAD else 0
 
 
 class Capturer:
-    def __init__(self, stream: Any, kernels: Mapping[str, Kernel], read: Callable[[str], bytes]) -> None:
+    def __init__(self, gpu: Any, stream: Any, kernels: Mapping[str, Kernel], read: Callable[[str], bytes]) -> None:
         self._stream, self._kernels, self._read = stream, kernels, read
+        self._multiprocessors = Multiprocessors.of(gpu)
         self._modules: list[Any] = []
         self._functions: dict[str, Any] = {}
         self._configs: dict[tuple[str, tuple[int, int, int], bool], Any] = {}  # dear to build, and every layer repeats
@@ -81,7 +107,7 @@ class Capturer:
             self._modules.append(checked(cu.cuModuleLoadData(self._read(kernel.cubin))))
             function = checked(cu.cuModuleGetFunction(self._modules[-1], kernel.symbol.encode()))
             limit = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            checked(cu.cuFuncSetAttribute(function, limit, kernel.shared_bytes))
+            checked(cu.cuFuncSetAttribute(function, limit, self._shared_bytes(kernel, blocks=1, dependent=True)))
             # A multiprocessor cannot move the line between shared memory and L1 while it holds a block. If kernels
             # drew it differently, a dependent launch would crowd onto the few multiprocessors that are empty.
             carveout = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
@@ -96,10 +122,14 @@ class Capturer:
             config = self._configs[key] = cu.CUlaunchConfig()
             config.gridDimX, config.gridDimY, config.gridDimZ = grid
             config.blockDimX, config.blockDimY, config.blockDimZ = kernel.threads, 1, 1
-            config.sharedMemBytes, config.hStream = kernel.shared_bytes, self._stream
+            config.sharedMemBytes, config.hStream = self._shared_bytes(kernel, math.prod(grid), dependent), self._stream
             if dependent:  # capture turns this into a programmatic edge
                 overlap = cu.CUlaunchAttribute()
                 overlap.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
                 overlap.value.programmaticStreamSerializationAllowed = 1
                 config.attrs, config.numAttrs = [overlap], 1
         return self._configs[key]
+
+    def _shared_bytes(self, kernel: Kernel, blocks: int, dependent: bool) -> int:
+        spreading = self._multiprocessors.spreading_bytes(blocks) if kernel.spread and dependent else 0
+        return max(kernel.shared_bytes, spreading)

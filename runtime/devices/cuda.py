@@ -44,7 +44,7 @@ class CudaDevice(RankDevice):
         self._enter()
         self._stream = checked(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING))
         self._events = [[checked(cu.cuEventCreate(0)) for _ in ("begin", "end")] for _ in range(FRAMES)]
-        self._capturer = Capturer(self._stream, target.kernels, read)
+        self._capturer = Capturer(self._gpu, self._stream, target.kernels, read)
         self._bases: dict[Arena, int] = {}
         self._sizes: dict[Arena, int] = {}
         self._addresses: list[dict[str, int]] = []  # of the shared buffers, by frame

@@ -24,9 +24,9 @@ _IMPORT = "from triton.language.extra.cuda import gdc_launch_dependents, gdc_wai
 
 
 def _noting_early(call):
-    def noting(site, kernel, grid, arguments, early):
+    def noting(site, kernel, grid, arguments, early, *more):
         _EARLY[kernel.name] = set(early)
-        call(site, kernel, grid, arguments, early)
+        call(site, kernel, grid, arguments, early, *more)
 
     return noting
 
@@ -34,9 +34,13 @@ def _noting_early(call):
 Site._call = _noting_early(Site._call)
 
 
+def _mended(text):
+    return text.replace(_IMPORT, "").replace(_HANDOVER, "tl.hand_over()").replace("gdc_launch_dependents()", "pass")
+
+
 class EmulatedDevice(InterpreterDevice):
     def __init__(self, source_of, target):
-        super().__init__(lambda name: source_of(name).replace(_IMPORT, "").replace(_HANDOVER, "tl.hand_over()"), target)
+        super().__init__(lambda name: _mended(source_of(name)), target)
         self._original = source_of
 
     def _launch(self, launch, buffers):

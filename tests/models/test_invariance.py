@@ -189,11 +189,14 @@ REAL_WIDTHS = {
 def test_logits_are_bit_identical_in_every_graph(tmp_path, name):
     model = REAL_WIDTHS[name] | {"weights": "random", "dtype": "bfloat16"}
     model["config"] = model["config"] | {"max_position_embeddings": 4096}
-    bundle = build(tmp_path, "cuda", model=model, capacities={"concurrency": 16, "prefill": [64, 512, 4096]})
+    most = 32 if name == "llama-1b" else 16  # from 32 lanes on, a block of attention takes several stripes
+    bundle = build(tmp_path, "cuda", model=model, capacities={"concurrency": most, "prefill": [64, 512, 4096]})
     rng = random.Random(0)
     sampling = Sampling(max_tokens=32, seed=1, top_k=20, top_p=0.95, ignore_eos=True, logit_bias={10: 30, 11: 28})
     # The first has more pages than there are stripes, and the others cross a page's end.
-    requests = [([rng.choice([10, 11, 12]) for _ in range(length)], sampling) for length in (2100, *range(40, 55))]
+    requests = [
+        ([rng.choice([10, 11, 12]) for _ in range(length)], sampling) for length in (2100, *range(40, 39 + most))
+    ]
     # With its cache, a recurrent model cuts a prompt at its marks, and the bits depend on that.
     with started(bundle, draft_tokens=0, prefix_cache=bundle.manifest.serving.recurrent) as engine:
         expected = [emitted_logits(engine, bundle, [request])[1][0] for request in requests]
@@ -211,7 +214,7 @@ def test_logits_are_bit_identical_in_every_graph(tmp_path, name):
             check(engine, [1, 2, 0])  # the long prompt goes through mixed graphs; from here on, it is cached
             for width in engine.started.widths or (1,):
                 engine._controller.choose = lambda batch, requests, width=width: width
-                for batch in (1, 2, 3, 7, 16):
+                for batch in sorted({1, 2, 3, 7, 16, most}):
                     launched |= check(engine, range(batch)).costs.keys()
     catalog = bundle.manifest.catalog
     assert launched >= {entry.name for entry in catalog if entry.is_round or entry.kind in ("mixed", "resume")}

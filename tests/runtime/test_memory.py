@@ -105,6 +105,7 @@ def cuda(bundle):
         **dict.fromkeys(["cuMemAlloc", "cuMemHostAlloc"], allocate),
         **dict.fromkeys(["cuDevicePrimaryCtxRetain", "cuStreamCreate", "cuEventCreate"], lambda _: (ok, 1)),
         **dict.fromkeys(["cuCtxSetCurrent", "cuMemFreeHost"], lambda _: (ok,)),
+        "cuDeviceGetAttribute": lambda *_: (ok, 1),
         "cuDriverGetVersion": lambda: (ok, 13000),
         "cuDeviceGetName": lambda *_: (ok, b"card"),
         "cuMemcpyHtoD": lambda *arguments: (ok, ctypes.memmove(*arguments)),
