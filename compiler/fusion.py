@@ -23,7 +23,7 @@ def drop_unused(graph: Graph) -> None:
 
 
 def fuse(graph: Graph) -> None:
-    """Folds gates, residual sums and norms into the products or sums around them, and injections into the next norm."""
+    """Folds gates, rotations, residuals and norms into the products or sums around them, and injections into norms."""
     _Fusion(graph).run()
 
 
@@ -40,6 +40,7 @@ class _Fusion:
     def run(self) -> None:
         rules = {
             "swiglu": self.fold_gate,
+            "rope_store": self.fold_rotation,
             "add": self.fold_residual,
             "rms_norm": self.fold_norm,
             "norm_streams": self.join_injection,
@@ -55,6 +56,20 @@ class _Fusion:
         if at is not None and "gated" not in self.ops[at].attributes and "residual" not in self.ops[at].reads:
             self.ops[at] = replace(self.ops[at], attributes=self.ops[at].attributes | gate.attributes | {"gated": True})
             self.redirect(at, index)
+
+    def fold_rotation(self, index: int, rope: Op) -> None:
+        """A tile holds too little of a head to norm it. The joined op gives the bits that the pair would."""
+        at, graph = self.open_product(rope.reads["qkv"], sole_reader=index), self.graph
+        if at != index - 1 or "q_norm" in rope.reads:
+            return
+        product, queries, cache = self.ops[at], graph[rope.writes["queries"]], graph[rope.writes["cache"]]
+        _, kv_heads, _, size = cache.shape
+        only_heads = graph[rope.reads["qkv"]].shape[1] == queries.shape[1] + 2 * kv_heads * size
+        turns_whole_heads = graph[rope.reads["angles"]].shape[1] == size
+        if only_heads and turns_whole_heads and "gated" not in product.attributes and "residual" not in product.reads:
+            reads = product.reads | {name: rope.reads[name] for name in ("angles", "rows", "page_table")}
+            self.ops[at] = replace(product, reads=reads, writes={"out": queries.name, "cache": cache.name})
+            del self.ops[index]
 
     def fold_residual(self, index: int, add: Op) -> None:
         residual, update = sorted((add.reads["x"], add.reads["y"]), key=lambda name: self.writer.get(name, -1))

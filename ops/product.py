@@ -2,7 +2,7 @@
 
 import torch
 
-from recipec.ops import blas, layers, layouts
+from recipec.ops import attention, blas, layers, layouts
 from recipec.ops.registry import In, MaybeIn, MaybeOut, Out, op
 
 SQUARE_GROUP = 16  # columns to one partial sum of squares; every tile's width is a multiple of it
@@ -26,6 +26,10 @@ def linear(
     factors: MaybeIn = None,
     routed: MaybeIn = None,
     shares: MaybeIn = None,
+    angles: MaybeIn = None,
+    rows: MaybeIn = None,
+    page_table: MaybeIn = None,
+    cache: MaybeOut = None,
     *,
     gated: bool = False,
     limit: float = 0.0,
@@ -49,6 +53,8 @@ def linear(
 
     A shared expert's last product also sums the mixture: it is weighted by the last of a row's `shares`, and added to
     the `routed` experts' outputs under theirs.
+
+    With a `cache`, the rounded result goes through `ops.attention.rope_store`, and `out` gets the queries.
     """
     live = int(count)
     if not live:
@@ -74,6 +80,9 @@ def linear(
         y = weighted_sum(routed, shares, live) + y * shares[:live, -1:]
     if residual is not None:
         y = y + residual[:live]
+    if angles is not None and rows is not None and page_table is not None and cache is not None:
+        attention.rope_store(y.to(out.dtype), angles, rows, count, page_table, out, cache)
+        return
     out[:live, first_column : first_column + y.shape[1]] = y
     if norm_weight is not None and weighted is not None and out_squares is not None:
         y = out[:live].float()

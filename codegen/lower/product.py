@@ -62,7 +62,7 @@ def ready_loop(site: Site, shape: Product, tile: ProductTile) -> Constants:
     wgmma = tall and dtype != "float32" and capability(site.target) // 10 in _WARP_GROUP_MMA
     item_bytes = ITEM_BYTES[site.buffers["weight"].dtype]
     overlaps = _may_overlap(site, shape, tile) and tile.rows >= _rows_past_l1(site, shape, tile)
-    prefetch = tile.prefetch if has_dependent_launch(site.target) and not overlaps else 0
+    prefetch = tile.prefetch if has_dependent_launch(site.target) else 0
     row_bytes, input_rows = site["weight"][1] * item_bytes, math.prod(site["x"]) // shape.inputs
     if shape.weight_left:
         prefetch_lines = blocks(min(prefetch, row_bytes) // shape.slices, tiles.LINE_BYTES)
@@ -107,6 +107,12 @@ def routed_constants(site: Site) -> Constants:
     return {"picks": site["routed"][0] // capacity, "share_columns": share_columns}
 
 
+def _head_constants(site: Site) -> Constants:
+    """For `heads.j2`."""
+    _, kv_heads, _, size = site["cache"]
+    return {"heads": site["out"][1] // size, "kv_heads": kv_heads, "size": size, "page_stride": site.stride("cache")}
+
+
 @lowers(product.linear)
 def linear(site: Site) -> None:
     shape = product_of(site.op, site.buffers)
@@ -122,6 +128,10 @@ def linear(site: Site) -> None:
     if "out_squares" in site.buffers:
         square_rows = site["out_squares"][1]
     constants = ready_loop(site, shape, tile) | (routed_constants(site) if "routed" in site.buffers else {})
+    early = early_inputs(site, constants)
+    if "cache" in site.buffers:
+        constants |= _head_constants(site)
+        early += ["rows", "page_table"]
     row_tiles, sections = blocks(shape.rows, tile.rows), int(site.op.attributes.get("sections", 1))
     group = math.gcd(row_tiles, _ROW_TILE_GROUP) if row_tiles > _ROW_TILE_GROUP else row_tiles
     site.launch(
@@ -132,7 +142,8 @@ def linear(site: Site) -> None:
         stages=tile.stages,
         contract=False,  # whether an epilogue is contracted could differ from tile to tile
         wgmma=shape.allows_wgmma(tile),
-        early=early_inputs(site, constants),
+        spread=bool(tile.spread),
+        early=early,
         weight_left=shape.weight_left,
         out_columns=site["out"][1],
         first_column=site.op.attributes.get("first_column", 0),
@@ -155,6 +166,7 @@ def linear_by_head(site: Site) -> None:
         [blocks(outputs, tile.columns), heads, blocks(capacity, tile.rows)],
         warps=tile.warps,
         stages=tile.stages,
+        spread=bool(tile.spread),
         early=["count", "weight"],
         dtype=dtype,
         heads=heads,

@@ -44,7 +44,7 @@ def test_the_8b_shape_compiles_and_is_sound(full_size):
     launches = full_size.program(
         next(entry for entry in full_size.manifest.catalog if entry.name == "decode-b1")
     ).launches[target]
-    assert len(launches) <= 7 * 32 + 14
+    assert len(launches) <= 6 * 32 + 14
     assert sum(launch.dependent for launch in launches) >= len(launches) - 3
 
 

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from recipec import ops
+from recipec.codegen import attention_tiles
+from recipec.codegen.lower import attention as lowering
 from recipec.compiler import fusion
 from recipec.compiler.blocks import Blocks
 from recipec.compiler.blocks.attention import attention, rope_angles
@@ -12,7 +14,7 @@ from recipec.compiler.rows import Lanes, Spans, pack_rows
 from recipec.schema import records
 from recipec.schema.buffers import PAGE_TOKENS, pages_for
 from recipec.schema.records import MAX_WIDTH, Span
-from tests.kernels.rig import Case
+from tests.kernels.rig import TORCH, Case
 
 
 def blocks_over(case, lanes, width):
@@ -83,6 +85,7 @@ def test_a_gated_layer(backend, fused, capacity, live, hidden, wide):
         (32, 32, 16, 2, [(9 * PAGE_TOKENS - 1, 2)]),  # more pages than stripes
         (4, 1, 32, 64, [(64, 50)]),
         (4, 2, 16, 128, [(128, 97)]),
+        (32, 8, 128, 1, [(70 * lane, 1) if lane % 5 else None for lane in range(32)]),  # several stripes to a block
         (9, 3, 64, 8, [(500, 8), (0, 1), None, (1023, 2)]),
         (32, 8, 128, 8, [(5000, 8), (2047, 5)]),
         (28, 4, 128, 512, [(192, 500)]),
@@ -110,6 +113,73 @@ def test_attention(backend, heads, kv_heads, size, width, lanes):
         case.given("net.k_norm", 1 + case.noise(size, scale=0.2))
     attention(net, net.embed("table"), rope_angles(net, "frequencies"), AttentionShape(heads, kv_heads, size), 1e-6)
     case.check()
+
+
+def test_a_block_that_takes_stripes_in_turn_covers_them_all(backend, monkeypatch):
+    monkeypatch.setattr(attention_tiles, "_CROWDED_BLOCKS", 1)
+    monkeypatch.setattr(lowering, "MAX_STRIPES", 8)
+    test_attention(backend, 2, 1, 16, 2, [(9 * PAGE_TOKENS - 1, 2), None, (0, 1), (200, 2), (6 * PAGE_TOKENS, 1)])
+
+
+def turned_heads(backend, fused, heads, kv_heads, size, width, lanes, hidden, rotary=None, normed=False):
+    """A product and the rotation of its heads. Returns the case, the queries and the cache."""
+    case = Case(backend)
+    net, outputs = blocks_over(case, lanes, width), (heads + 2 * kv_heads) * size
+    per_slot = pages_for(max(sum(lane) for lane in lanes if lane))
+    table = torch.randperm(len(lanes) * per_slot, generator=case.generator).view(len(lanes), per_slot)
+    case.given(records.PAGE_TABLE, table, "slots")
+    case.given("another layer", torch.zeros(table.numel(), 64), "pages")
+    cache = case.given("net.kv", torch.zeros(table.numel(), 2, kv_heads, PAGE_TOKENS, size), "pages")
+    case.given("net.frequencies", 10000 ** -torch.linspace(0, 1, (rotary or size) // 2), dtype="float32")
+    case.given("net.table", case.noise(50, hidden))
+    case.given("net.qkv", case.noise(outputs, hidden, scale=hidden**-0.5))
+    case.given("net.qkv_bias", case.noise(outputs, scale=0.3))
+    norms = {name: case.given(name, torch.ones(size)) for name in ("q_norm", "k_norm") if normed}
+    queries = case.graph.result("queries", (net.rows.capacity, heads * size), case.dtype)
+    case.graph.emit(
+        ops.attention.rope_store,
+        angles=rope_angles(net, "frequencies"),
+        qkv=net.linear(net.embed("table"), "qkv"),
+        rows=net.rows.table,
+        count=net.rows.count,
+        page_table=case.graph[records.PAGE_TABLE],
+        queries=queries,
+        cache=cache,
+        eps=1e-6,
+        **norms,
+    )
+    if fused:
+        fusion.fuse(case.graph)
+    return case, queries, cache
+
+
+@pytest.mark.parametrize(
+    "shape",
+    [
+        (4, 2, 16, 1, [(0, 1), None, (63, 1), (64, 1)], 32),
+        (3, 1, 24, 8, [(60, 8), (127, 3)], 40),  # tiles that end inside a head, and past the last
+        (2, 1, 16, 128, [(64, 97)], 32),
+        (4, 2, 64, 4, [(62, 4), (7, 1)], 2048),  # in slices
+        (32, 8, 128, 8, [(2047, 5)], 4096),
+        (32, 8, 64, 512, [(192, 500)], 2048),
+        (32, 8, 128, 4096, [(0, 1100)], 1024),
+    ],
+)
+def test_a_product_turns_and_caches_its_heads_with_the_bits_of_two_launches(backend, shape):
+    if shape[2] >= 64 and backend != ("gpu", "bfloat16"):
+        pytest.skip("real sizes run on a GPU and in bfloat16")
+    (apart, *_), (joined, queries, cache) = (turned_heads(backend, fused, *shape) for fused in (False, True))
+    assert [op.name for op in joined.graph.ops] == ["pack_rows", "rope_angles", "embed", "linear"]
+    assert joined.check()(cache).any()
+    theirs, ours = apart.check(kernels_only=True), joined.check(kernels_only=True)
+    for buffer in (queries, cache):
+        assert torch.equal(ours(buffer).view(torch.uint8), theirs(buffer).view(torch.uint8))
+
+
+@pytest.mark.parametrize("options", [{"rotary": 8}, {"normed": True}])
+def test_heads_that_are_normed_or_partly_turned_keep_their_own_launch(options):
+    case, *_ = turned_heads(TORCH, True, 4, 2, 16, 1, [(5, 1)], 32, **options)
+    assert case.graph.ops[-1].name == "rope_store"
 
 
 def test_fill_has_the_asked_moments(backend):

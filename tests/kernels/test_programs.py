@@ -42,7 +42,7 @@ DEEPSEEK = WINDOWS | ops_of("ngrams", "experts") | {"score_groups", "choose_grou
 DEEPSEEK |= {"spread_rows", "collapse_streams", "inject", "average_streams", "join_rows"}
 ABSENT = {
     "copy": MTP | WINDOWS | {"add", "draw_drafts", "settle_drafter", "fill"},
-    "draft_model": MTP | WINDOWS | {"add", "copy_drafts", "find_match"},
+    "draft_model": MTP | WINDOWS | {"add", "copy_drafts", "find_match", "rope_store"},
     "mtp": GLM | WINDOWS | {"copy_drafts", "settle_drafter", "fill", "attention"},
     "glm": QWEN | WINDOWS | {"copy_drafts", "settle_drafter", "fill", "attention", "add"},
     "dspark": MTP - DEEPSEEK
