@@ -52,7 +52,7 @@ def filter_logits(
             allowed = (masks[row[Row.CELL], :, None] >> torch.arange(32)) & 1
             score[allowed.flatten()[:vocabulary] == 0] = -math.inf
         if setting[Setting.TEMPERATURE] > 0:
-            score /= setting[Setting.TEMPERATURE]
+            score = (score / setting[Setting.TEMPERATURE]).clamp_(max=-LOWEST)  # an infinite one would give no law
             cut = _cut(score, state[Request.TOP_K], setting[Setting.TOP_P], setting[Setting.MIN_P])
             normaliser = float(score[score >= cut].logsumexp(0))
         else:

@@ -1,5 +1,7 @@
 """The sampler's kernels on each of their paths, and the search for copies."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -81,6 +83,20 @@ def test_every_policy(backend, vocabulary, learned):
     sampler.filter_logits(graph, rows, case.given("logits", logits.flatten(0, 1)), p)
     sampler.verify_drafts(graph, rows, p, q)
     case.check()
+
+
+def test_scores_that_overflow_under_the_temperature_still_have_a_law(backend):
+    case, vocabulary = Case(backend), 9001
+    if case.dtype != "float32":
+        pytest.skip("the sampler is float32")
+    spans = open_slots(
+        case, vocabulary, [Sampling(top_k=20, temperature=0.5)], torch.zeros(1, 16, dtype=torch.int64), 1
+    )
+    laws = case.graph.result("laws", (1, 2), "float32")
+    p = replace(sampler.Distributions.allocate(case.graph, "p", 1), laws=laws)
+    logits = case.given("logits", torch.full((1, vocabulary), 3e38))
+    sampler.filter_logits(case.graph, pack_rows(case.graph, spans, "inputs"), logits, p)
+    assert case.check()(laws).isfinite().all()
 
 
 def test_the_search_for_a_match(backend):
