@@ -28,8 +28,13 @@ class InterpreterDevice(CpuDevice):
 
     def _launch(self, launch, buffers):
         arguments = [self.view(buffers[a]) if isinstance(a, str) else a for a in launch.arguments]
-        with np.errstate(all="ignore"), _without_idle_work():
+        with np.errstate(all="ignore"), _without_idle_work(), mock.patch.object(np, "matmul", _rounded_once):
             _interpreted(self._source_of(launch.kernel), launch.kernel)[launch.grid](*arguments)
+
+
+def _rounded_once(left, right, dtype=np.float32):
+    """On some processors, BLAS's float32 sums depend on an output's place in its tile. A GPU's do not."""
+    return (left.astype(np.float64) @ right.astype(np.float64)).astype(dtype)
 
 
 @functools.cache
