@@ -5,7 +5,7 @@ import platform
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
-from importlib.metadata import version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +71,8 @@ def measure(bundle: Bundle, plan: Plan, record: Record) -> None:
         engines = _open_engines(stack, bundle, options, record)
         engine = engines[record.arms[0]]
         warn_of_lowered_context(bundle.manifest, engine.started)
-        software = {"recipec": version("recipec"), "platform": platform.platform()}
+        installed = next((found.version for found in distributions(name="recipec")), "unknown")
+        software = {"recipec": installed, "platform": platform.platform()}
         record.engine = asdict(engine.started) | software | {"memory": engine.memory}
         settings: dict[str, Any] = next(iter(record.samplings.values()))
         check_request([0], sampling := Sampling(**settings), engine.started)
