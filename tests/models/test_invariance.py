@@ -208,15 +208,15 @@ def test_logits_are_bit_identical_in_every_graph(tmp_path, name):
             assert np.array_equal(logits[:32], expected[index]), (index, engine.status().costs.keys())
         return engine.status()
 
-    launched = set()
+    launched, catalog = set(), bundle.manifest.catalog
+    widest = {entry.batch: entry.width for entry in sorted(catalog, key=lambda entry: entry.width) if entry.is_round}
     for options in ({"draft_tokens": 0}, {"adaptive": True}):
         with started(bundle, **options) as engine:
             check(engine, [1, 2, 0])  # the long prompt goes through mixed graphs; from here on, it is cached
             for width in engine.started.widths or (1,):
-                engine._controller.choose = lambda batch, requests, width=width: width
+                engine._controller.choose = lambda batch, requests, width=width: min(width, widest[batch])
                 for batch in sorted({1, 2, 3, 7, 16, most}):
                     launched |= check(engine, range(batch)).costs.keys()
-    catalog = bundle.manifest.catalog
     assert launched >= {entry.name for entry in catalog if entry.is_round or entry.kind in ("mixed", "resume")}
     with started(bundle, pages=8, draft_tokens=3) as engine:
         assert check(engine, range(1, 16)).preemptions
