@@ -10,6 +10,7 @@ from recipec.codegen.tuned_tiles import read_tiles
 from recipec.compiler.hashing import digest_of
 from recipec.compiler.resolve import Resolved
 from recipec.schema.errors import RecipeError
+from recipec.schema.release import own_version
 from recipec.schema.targets import CPU
 
 _SOURCE_FOLDERS = ("schema", "ops", "codegen", "compiler")
@@ -17,7 +18,7 @@ _SOURCE_SUFFIXES = (".py", ".j2", ".json")
 
 
 def tool_versions(targets: tuple[str, ...], verifier: str) -> dict[str, str]:
-    tools = {"recipec": _version("recipec") or "unknown"}
+    tools = {"recipec": own_version()}
     if cuda_targets := [target for target in targets if target != CPU]:
         if not (triton := _version("triton")):
             raise RecipeError(f"the target {cuda_targets[0]} needs Triton; install it (Linux only), or use target cpu")

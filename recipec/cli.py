@@ -17,6 +17,7 @@ from recipec import _recipe_commands as recipes
 from recipec._bench.command import bench
 from recipec._vllm_flags import advice_on
 from recipec.schema.errors import RecipecError, RecipeError
+from recipec.schema.release import own_version
 
 _ONLY_FOR_COMPILING = ("huggingface_hub", "rich", "safetensors", "torch", "yaml")
 
@@ -50,9 +51,7 @@ def _log_to_stderr() -> None:
 
 def _print_version(asked: bool) -> None:
     if asked:
-        from importlib.metadata import version
-
-        print(f"recipec {version('recipec')}")
+        print(f"recipec {own_version()}")
         raise typer.Exit
 
 

@@ -5,7 +5,6 @@ import platform
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass, replace
-from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from recipec.runtime.catalog import select_catalog
 from recipec.runtime.devices import open_device
 from recipec.runtime.messages import Options, Sampling
 from recipec.schema.errors import RecipecError
+from recipec.schema.release import own_version
 from recipec.server.notices import warn_of_lowered_context
 from recipec.server.text import Text
 
@@ -71,8 +71,7 @@ def measure(bundle: Bundle, plan: Plan, record: Record) -> None:
         engines = _open_engines(stack, bundle, options, record)
         engine = engines[record.arms[0]]
         warn_of_lowered_context(bundle.manifest, engine.started)
-        installed = next((found.version for found in distributions(name="recipec")), "unknown")
-        software = {"recipec": installed, "platform": platform.platform()}
+        software = {"recipec": own_version(), "platform": platform.platform()}
         record.engine = asdict(engine.started) | software | {"memory": engine.memory}
         settings: dict[str, Any] = next(iter(record.samplings.values()))
         check_request([0], sampling := Sampling(**settings), engine.started)

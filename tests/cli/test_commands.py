@@ -3,12 +3,15 @@ import re
 import shutil
 import signal
 import subprocess
+from importlib import metadata
 
 import pytest
+from typer.testing import CliRunner
 
 from recipec import RecipecError
 from recipec._options import engine_options
 from recipec._vllm_flags import ADVICE
+from recipec.cli import app
 from tests.cli.harness import ROOT, recipec
 from tests.server.harness import RECIPEC, tiny_recipe
 
@@ -16,6 +19,11 @@ from tests.server.harness import RECIPEC, tiny_recipe
 def test_help_and_version():
     assert all(command in recipec("--help").stdout for command in ("compile", "run", "serve", "validate"))
     assert recipec("--version").stdout.startswith("recipec 0.")
+
+
+def test_a_checkout_that_is_not_installed_has_no_version(monkeypatch):
+    monkeypatch.setattr(metadata.Distribution, "discover", lambda **_: iter(()))
+    assert CliRunner().invoke(app, ["--version"]).stdout == "recipec unknown\n"
 
 
 def test_run_compiles_a_recipe_and_compile_finds_it_fresh(tmp_path):
