@@ -2,7 +2,6 @@
 
 import contextlib
 import hashlib
-import importlib.metadata
 import os
 import queue
 import subprocess
@@ -22,6 +21,7 @@ from recipec.codegen.kernel import KernelSource
 from recipec.codegen.toolchain import find_toolchain, library_licence
 from recipec.schema.errors import RecipecError
 from recipec.schema.manifest import CudaTarget, Kernel
+from recipec.schema.release import installed_version
 from recipec.schema.targets import SHARED_KIB, capability
 
 _MAX_WORKERS = 32
@@ -141,10 +141,9 @@ def _tools(language: str) -> bytes:
 
 
 def _triton_version() -> str:
-    try:
-        return importlib.metadata.version("triton")
-    except importlib.metadata.PackageNotFoundError:
-        raise RecipecError("compiling for a GPU needs Triton, which installs on Linux only; use --target cpu") from None
+    if not (version := installed_version("triton")):
+        raise RecipecError("compiling for a GPU needs Triton, which installs on Linux only; use --target cpu")
+    return version
 
 
 def _recall(path: Path) -> Compiled | None:

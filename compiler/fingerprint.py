@@ -1,7 +1,6 @@
 """A hash of everything that decides a bundle's bytes."""
 
 import hashlib
-from importlib import metadata
 from pathlib import Path
 
 import recipec
@@ -10,7 +9,7 @@ from recipec.codegen.tuned_tiles import read_tiles
 from recipec.compiler.hashing import digest_of
 from recipec.compiler.resolve import Resolved
 from recipec.schema.errors import RecipeError
-from recipec.schema.release import own_version
+from recipec.schema.release import installed_version, own_version
 from recipec.schema.targets import CPU
 
 _SOURCE_FOLDERS = ("schema", "ops", "codegen", "compiler")
@@ -20,7 +19,7 @@ _SOURCE_SUFFIXES = (".py", ".j2", ".json")
 def tool_versions(targets: tuple[str, ...], verifier: str) -> dict[str, str]:
     tools = {"recipec": own_version()}
     if cuda_targets := [target for target in targets if target != CPU]:
-        if not (triton := _version("triton")):
+        if not (triton := installed_version("triton")):
             raise RecipeError(f"the target {cuda_targets[0]} needs Triton; install it (Linux only), or use target cpu")
         tools["triton"] = triton
         if verifier == "flashinfer":
@@ -32,13 +31,6 @@ def fingerprint(resolved: Resolved, *inputs: object) -> str:
     spec, outlines = resolved.spec, [opened.spec.outline for opened in resolved.models]
     tiles = {target: None if target == CPU else read_tiles(target) for target in spec.targets}
     return digest_of([resolved.recipe, resolved.serving, spec.catalog, tiles, outlines, *inputs, source_digests()])
-
-
-def _version(distribution: str) -> str | None:
-    try:
-        return metadata.version(distribution)
-    except metadata.PackageNotFoundError:
-        return None
 
 
 def source_digests() -> dict[str, str]:
