@@ -5,7 +5,6 @@ RECIPEC_TEST_FULL=1 asks for it. Otherwise only the deepest kernel of each templ
 compiled, since those stage tiles in shared memory: one of each format for every card, and the rest for a card in turn.
 """
 
-import functools
 from typing import get_args
 
 import pytest
@@ -47,18 +46,12 @@ CASES = {
 ALIKE = {"mistral", "qwen2", "qwen3_next", "qwen3_5_moe"}
 
 
-@pytest.fixture(scope="module")
-def traced(tmp_path_factory):
-    @functools.cache
-    def trace(family):
-        source, changes, _ = CASES[family]
-        if isinstance(source, dict):
-            source = write_headers(tmp_path_factory.mktemp(family) / "model", source, block_fp8=True)
-        resolved = resolve(open_recipe(source, [*SHAPES, *changes]), TARGETS, Reporter(False), mtp_only=True)
-        entries = [entry for entry in resolved.spec.catalog if entry.kind == "prefill" or entry.drafts]
-        return trace_some(resolved.spec, [previewed(opened) for opened in resolved.models], entries)
-
-    return trace
+def traced(folder, source, changes):
+    if isinstance(source, dict):
+        source = write_headers(folder / "model", source, block_fp8=True)
+    resolved = resolve(open_recipe(source, [*SHAPES, *changes]), TARGETS, Reporter(False), mtp_only=True)
+    entries = [entry for entry in resolved.spec.catalog if entry.kind == "prefill" or entry.drafts]
+    return trace_some(resolved.spec, [previewed(opened) for opened in resolved.models], entries)
 
 
 def test_no_family_or_format_is_left_out():
@@ -66,10 +59,7 @@ def test_no_family_or_format_is_left_out():
     assert set().union(*(formats for _, _, formats in CASES.values())) == set(get_args(Layout))
 
 
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("family", CASES)
-def test_its_kernels_fit_the_card(traced, family, target):
-    (storage, graphs), formats = traced(family), CASES[family][2]
+def chosen_kernels(storage, graphs, formats, target):
     every, deepest = {}, {}
     for graph in graphs.values():
         lowered = lower(graph.ops, storage.buffers | graph.buffers, storage.sizes, [target])
@@ -86,6 +76,16 @@ def test_its_kernels_fit_the_card(traced, family, target):
     others = [kernel for _, kernel in sorted(deepest.items(), key=str) if kernel not in products.values()]
     turn = others[:1] if target == "sm_90" else others[SMALL.index(target) :: len(SMALL)]
     sample = {kernel.name: kernel for kernel in (*products.values(), *turn)}
-    chosen = every if FULL else sample
-    cuda, _ = build_kernels({target: chosen}, lambda done, total: None)
-    assert 0 < max(kernel.shared_bytes for kernel in cuda[target].kernels.values()) <= SHARED_KIB[target] * 1024
+    return every if FULL else sample
+
+
+@pytest.mark.parametrize("family", CASES)
+def test_its_kernels_fit_every_card(tmp_path, family):
+    """In one build, since each build starts its compilers anew."""
+    source, changes, formats = CASES[family]
+    storage, graphs = traced(tmp_path, source, changes)
+    chosen = {target: chosen_kernels(storage, graphs, formats, target) for target in TARGETS}
+    cuda, _ = build_kernels(chosen, lambda done, total: None)
+    for target in TARGETS:
+        most = max(kernel.shared_bytes for kernel in cuda[target].kernels.values())
+        assert 0 < most <= SHARED_KIB[target] * 1024, target
