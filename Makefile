@@ -1,5 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet
 # Without a GPU, a CPU build of torch saves several gigabytes. pip's own sources are tried before PyTorch's.
 CPU_TORCH := torch==2.13.0+cpu
 CPU_TORCH_INDEX ?= https://download.pytorch.org/whl/cpu
@@ -25,13 +26,15 @@ lint: .venv/installed-dev
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	if [ "$$(uname)" = Linux ] && ! nvidia-smi -L > /dev/null 2>&1; then \
-		$(BIN)/pip install --quiet $(CPU_TORCH) 2> /dev/null || \
-		$(BIN)/pip install --quiet $(CPU_TORCH) --index-url $(CPU_TORCH_INDEX); \
+		$(INSTALL) $(CPU_TORCH) 2> /dev/null || \
+		$(INSTALL) $(CPU_TORCH) --index-url $(CPU_TORCH_INDEX); \
 	fi
-	$(BIN)/pip install --quiet --editable .
+	$(INSTALL) --editable .
 	touch $@
 
+# The tests import a small part of what is installed, and compile that as they go.
+.venv/installed-dev: INSTALL += --no-compile
 .venv/installed-dev: .venv/installed
-	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
-	if [ "$$(uname)" = Linux ]; then $(BIN)/pip install --quiet --no-deps --no-compile $(FLASHINFER); fi
+	$(INSTALL) --editable '.[dev]'
+	if [ "$$(uname)" = Linux ]; then $(INSTALL) --no-deps $(FLASHINFER); fi
 	touch $@
