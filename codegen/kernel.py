@@ -28,6 +28,9 @@ _MACRO_FILES = {"c": "common", "hc": "hyperconnections"} | {
         "fused",
         "weights",
         "integers",
+        "pipeline",
+        "fragments",
+        "threads",
         "kv",
         "rope",
         "latent_rope",
@@ -52,6 +55,7 @@ class KernelSource:
     registers: int | None = None  # of a thread, at most
     wgmma: bool = True  # whether Triton may use it or tcgen05, which take the right operand from shared memory alone
     spread: bool = False  # see `schema.manifest.Kernel`
+    own_shared_bytes: int = 0  # that it lays out itself, after Triton's: see `threads.j2`
 
     @functools.cached_property
     def name(self) -> str:
@@ -114,4 +118,5 @@ def render(
     body = _TEMPLATES.get_template(f"{template}.j2").make_module(context)
     text = _TEMPLATES.get_template("kernel.j2").render(context, body=body) if language == "triton" else str(body)
     text = re.sub(r"(?m)^ +\n", "", text)  # where a macro had nothing to add
-    return KernelSource(template, text, signature, warps, stages, contract, language)
+    own = int(context.get("own_shared_bytes", 0))
+    return KernelSource(template, text, signature, warps, stages, contract, language, own_shared_bytes=own)

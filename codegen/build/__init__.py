@@ -89,7 +89,13 @@ def compile_all(jobs: Sequence[tuple[str, KernelSource]], on_kernel: Callable[[i
                 raise RecipecError(f"{compiler} could not compile kernel {source.name} for {target}:\n{error}")
             memos[index].write(made[index])
             on_kernel(len(made), len(jobs))
-    return [made[index] for index in range(len(jobs))]
+    return [_with_own_shared(made[index], source) for index, (_, source) in enumerate(jobs)]
+
+
+def _with_own_shared(made: Compiled, source: KernelSource) -> Compiled:
+    if not source.own_shared_bytes:
+        return made
+    return made | {"shared_bytes": -(-made["shared_bytes"] // 128) * 128 + source.own_shared_bytes}
 
 
 def triton_cuda_major(target: str) -> int:
@@ -100,7 +106,7 @@ def triton_cuda_major(target: str) -> int:
 
 def _request(target: str, source: KernelSource) -> dict[str, Any]:
     fields = asdict(source) | {"capability": capability(target)}
-    del fields["spread"]  # which changes no cubin
+    del fields["spread"], fields["own_shared_bytes"]  # which change no cubin
     return fields
 
 

@@ -32,8 +32,8 @@ def _left_tiles(matmul: Matmul, default: MatmulTile) -> list[MatmulTile]:
         heights = sorted({max(tiles.TALL_ROWS, default.rows // 2), default.rows, min(256, 2 * default.rows)})
         shapes = itertools.product(heights, [64, 128], [default.depth], [4, 8], [2, 3, 4])
         return [MatmulTile(*shape) for shape in shapes if shape[0] * shape[1] / shape[3] <= 4096]
-    shapes = itertools.product([default.rows], [16, 32, 64, 128], [128, 256, 512], [1, 2, 4, 8], [3, 4, 6])
+    stages = [2, 3, 4] if matmul.pipelined else [3, 4, 6]
+    shapes = itertools.product([default.rows], [16, 32, 64, 128], [128, 256, 512], [1, 2, 4, 8], stages)
     found = [replace(MatmulTile(*shape), prefetch=default.prefetch, spread=1) for shape in shapes]
-    widths = (16, 32, 64) if matmul.integer else (16, 32)  # the columns of one slice that a warp takes
-    found = [tile for tile in found if tile.columns * matmul.slices / tile.warps in widths]
+    found = [tile for tile in found if tile.columns * matmul.slices / tile.warps in (16, 32)]  # to a warp
     return [tile for tile in found if tile.depth <= matmul.inputs]

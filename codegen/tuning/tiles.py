@@ -16,9 +16,10 @@ LINE_BYTES = 128  # of the L2 cache
 SCALED_DEPTH = 128  # of a step whose sum takes one float scale; a step over any quantized weight is a multiple
 TALL_ROWS = 64  # a tile of `multiply.j2` with fewer is short
 
-_INTEGER_STEPS = 4  # the fewest, if K allows: Triton removes a loop of one step, and then waits for each of its loads
-_IDLE_SHARE = 0.07
-_INTEGER_ROWS = 8  # the fewest: x is loaded by planes, and a thread fetches ahead only what has four bytes
+# Bytes of a weight that a multiprocessor should have on their way. With more, blocks no longer advance evenly.
+_IN_FLIGHT_BYTES = 28 << 10
+_BUSY_FRAGMENTS = 8  # to a multiprocessor: with fewer, each needs a warp of its own
+_EPILOGUE_BYTES = 3 << 10  # of shared memory, about what a pipelined block takes beside its stages
 # The most outputs and the fewest inputs of a weight that is sliced: a wave of narrow blocks on an H100.
 _NARROW_PLAIN = (528, 2048)
 _NARROW_QUANTIZED = (8448, 1024)
@@ -48,14 +49,11 @@ class Matmul:
     experts: int = 0
     picks: int = 1  # experts to a row
     grouped: bool = False  # its pairs come sorted by expert
+    aligned: bool = True  # its activations are bfloat16, and `cp.async` can copy the rows of all that it reads
 
     @property
     def quantized(self) -> bool:
         return LAYOUTS[self.layout].quantized
-
-    @property
-    def four_bit(self) -> bool:
-        return LAYOUTS[self.layout].item_columns == 2
 
     @property
     def integer(self) -> bool:
@@ -74,10 +72,12 @@ class Matmul:
     def key(self) -> str:
         """Names it in the table of measured tiles."""
         sliced = not self.quantized and self.slices > 1
-        fewest_rows = 8 if sliced or self.integer else 1 if self.weight_left else 16
+        fewest_rows = 8 if sliced else 1 if self.weight_left else 16
         size = f"{max(fewest_rows, power_of_two(self.rows))}x{self.outputs}x{self.inputs}"
         experts = f" {self.picks}/{self.experts}{' grouped' * self.grouped}" if self.experts else ""
-        return size + (f" {self.layout}" if self.quantized else " sliced" * sliced) + experts
+        return (
+            size + (f" {self.layout}" if self.quantized else " sliced" * sliced) + " aligned" * self.pipelined + experts
+        )
 
     @property
     def slices(self) -> int:
@@ -96,10 +96,30 @@ class Matmul:
         """Whether its loop is that of `multiply.j2`."""
         return self.quantized or self.experts > 0 or self.slices > 1
 
-    def takes_steps_of(self, depth: int) -> bool:
-        """A K such as 2,880 has a masked last step at any depth, so it takes a deep one if little of that is idle."""
-        own = self.inputs // self.slices
-        return own % depth == 0 or (own % SCALED_DEPTH > 0 and -own % depth <= own * _IDLE_SHARE)
+    @property
+    def pipelined(self) -> bool:
+        """Whether its short tiles take the loop of `pipeline.j2`."""
+        return self.aligned and self.quantized
+
+    def pipelines(self, tile: MatmulTile) -> bool:
+        return self.pipelined and tile.rows < TALL_ROWS
+
+    def code_bytes(self, columns: int) -> int:
+        """Of so many columns of one of the weight's rows."""
+        return columns // LAYOUTS[self.layout].item_columns if self.quantized else 2 * columns
+
+    def scale_bytes(self, columns: int) -> int:
+        layout = LAYOUTS[self.layout]
+        words = layout.block_words if self.integer else max(1, SCALED_DEPTH // layout.scale_columns // 4)
+        return columns // SCALED_DEPTH * 4 * words * self.quantized
+
+    def x_bytes(self, tile: MatmulTile) -> int:
+        """Of one slice in a pipelined stage. Every thread copies 16, if only zeros."""
+        return max(2 * tile.rows * tile.depth, 16 * 32 * tile.warps // self.slices)
+
+    def fragments(self) -> int:
+        """Runs of 16 of the weight's rows within one slice, of all the experts that its rows may choose."""
+        return -(-self.outputs // 16) * self.slices * max(1, min(self.experts, self.rows * self.picks))
 
     def abreast(self, tile: MatmulTile) -> int:
         """Slices that a block works on at once."""
@@ -111,16 +131,24 @@ class Matmul:
 
     def stage_bytes(self, tile: MatmulTile) -> int:
         """Gives the shared memory that one stage takes, in bfloat16."""
+        if self.pipelines(tile):
+            weight = tile.columns * (self.code_bytes(tile.depth) + self.scale_bytes(tile.depth))
+            return self.slices * (-(-weight // LINE_BYTES) * LINE_BYTES + self.x_bytes(tile))
         return int(self.abreast(tile) * tile.depth * (2 * tile.rows + tile.columns * LAYOUTS[self.layout].bits / 8))
 
     def fits(self, tile: MatmulTile, target: str) -> bool:
         """A kernel holds every stage with wgmma, and one fewer without."""
+        if self.pipelines(tile):
+            return tile.stages * self.stage_bytes(tile) + 2 * _EPILOGUE_BYTES <= SHARED_KIB[target] * 1024
         return (tile.stages - (tile.rows < TALL_ROWS)) * self.stage_bytes(tile) <= SHARED_KIB[target] * 1024
 
     def suits(self, tile: MatmulTile) -> bool:
         """Whether the tile keeps the order over K."""
         if not self.weight_left:
             return True
+        if self.pipelines(tile):
+            warp_columns = tile.columns * self.slices / tile.warps
+            return tile.depth % SCALED_DEPTH == 0 and tile.stages > 1 and 16 <= warp_columns <= tile.columns
         if self.integer and self.inputs % tile.depth:  # its loop masks no codes
             return False
         if self.float_scales or (self.quantized and tile.rows >= TALL_ROWS):
@@ -143,7 +171,7 @@ def matmul_tile(target: str, dtype: DType, matmul: Matmul) -> MatmulTile:
             raise RecipecError(f"the tile for {matmul.key} would change a row's bits; delete {tuned_table(target)}")
         return measured
     if matmul.weight_left:
-        return _fitted(target, matmul, _expert_tile(matmul) if matmul.experts else _left_tile(matmul, sms))
+        return _fitted(target, matmul, (_expert_tile if matmul.experts else _left_tile)(matmul, target))
     tile = _many_row_tile(rows, outputs, sms) if rows > 64 else _few_row_tile(rows, outputs, sms)
     tile = replace(tile, depth=min(tile.depth, max(16, power_of_two(inputs))))
     while tile.stages * matmul.stage_bytes(tile) > SHARED_KIB[target] * 1024:
@@ -183,8 +211,8 @@ def _many_row_tile(rows: int, outputs: int, sms: int) -> MatmulTile:
     return MatmulTile(64, 64, 128, warps=4, stages=4)
 
 
-def _left_tile(matmul: Matmul, sms: int) -> MatmulTile:
-    rows, outputs = matmul.rows, matmul.outputs
+def _left_tile(matmul: Matmul, target: str) -> MatmulTile:
+    rows, sms = matmul.rows, MULTIPROCESSORS[target]
     sums = 1 + (matmul.slices > 1) + matmul.partial_sums  # that a tall tile keeps in registers
     tallest = TALL_ROWS if matmul.integer else 256 // sums
     for tile_rows, columns in ((256, 128), (128, 128), (64, 128), (64, 64)):
@@ -192,18 +220,9 @@ def _left_tile(matmul: Matmul, sms: int) -> MatmulTile:
         if 2 * rows > tile_rows and tile_rows <= tallest and (enough or (columns == 64 and rows > 128)):
             return _tall_tile(matmul, tile_rows, columns)
     tile_rows = min(32, power_of_two(rows))
-    if matmul.integer:
-        return _integer_tile(matmul, max(_INTEGER_ROWS, tile_rows), sms)
-    if matmul.slices > 1:
-        return (_sliced_quantized_tile if matmul.quantized else _sliced_plain_tile)(matmul, tile_rows, sms)
-    # Every block reads all of its rows from L2, which costs more than idle multiprocessors do.
-    if outputs <= 32 * sms:
-        columns = 16 if tile_rows <= 8 else 64
-        return _short_tile(matmul, tile_rows, columns, columns // 16)
-    if tile_rows > 16 or (tile_rows == 16 and matmul.four_bit and outputs > 128 * sms):
-        return _short_tile(matmul, tile_rows, 128, warps=4)
-    columns = 128 if 96 * sms < outputs <= 128 * sms else 64
-    return _short_tile(matmul, tile_rows, columns, warps=columns // 16)
+    if matmul.pipelined:
+        return _pipelined_tile(matmul, tile_rows, target)
+    return _short_tile(matmul, tile_rows, 32) if matmul.quantized else _sliced_plain_tile(matmul, tile_rows, sms)
 
 
 def _sliced_plain_tile(matmul: Matmul, most_rows: int, sms: int) -> MatmulTile:
@@ -216,50 +235,33 @@ def _sliced_plain_tile(matmul: Matmul, most_rows: int, sms: int) -> MatmulTile:
     return tile
 
 
-def _sliced_quantized_tile(matmul: Matmul, rows: int, sms: int) -> MatmulTile:
-    if matmul.four_bit and rows in (8, 16) and matmul.outputs > 32 * sms:  # as `_integer_tile` says
-        return _short_tile(matmul, rows, 64, matmul.slices, deepest=256)
-    columns = 32 if matmul.outputs >= (2048 if rows > 8 else 3072) else 16
-    return _short_tile(matmul, min(rows, columns), columns, matmul.slices, deepest=16 * columns)
+def _pipelined_tile(matmul: Matmul, rows: int, target: str) -> MatmulTile:
+    """Narrow blocks share the work out evenly. Past 8 rows, reading x bounds a warp, so it takes two fragments."""
+    sms, slices = MULTIPROCESSORS[target], matmul.slices
+    load, depth = matmul.fragments() / sms, SCALED_DEPTH if rows > 16 or matmul.inputs <= SCALED_DEPTH else 256
+    warp_columns = 32 if rows > 8 and load >= _BUSY_FRAGMENTS / 2 * (1 + (rows == 16)) else 16
+    columns = warp_columns if slices > 1 else 64 if load >= _BUSY_FRAGMENTS else 32
+    tile = MatmulTile(rows, columns, depth, slices * columns // warp_columns, stages=3, spread=1)
+    share = -(-matmul.fragments() * 16 // (slices * columns * sms))  # of the blocks
+    one_wave = share * (3 * matmul.stage_bytes(tile) + _EPILOGUE_BYTES) <= SHARED_KIB[target] * 1024
+    return tile if one_wave and load * 16 * matmul.code_bytes(depth) < _IN_FLIGHT_BYTES else replace(tile, stages=2)
 
 
-def _integer_tile(matmul: Matmul, rows: int, sms: int) -> MatmulTile:
-    """Every block reads all of x, so the narrowest tile that makes one wave beats any that makes more."""
-    slices = matmul.slices
-    widest = 128 if slices == 1 else 64 if rows <= 16 else 32  # that a warp's registers allow
-    columns = min(widest, max(16, power_of_two(-(-matmul.outputs // sms))))
-    alone = slices == 1 and matmul.outputs <= columns * sms  # and so it has room for more stages
-    if slices == 1 and not alone and rows == _INTEGER_ROWS:  # x costs little, and small blocks end evenly
-        return _short_tile(matmul, rows, 64, warps=2, deepest=256)
-    deepest = SCALED_DEPTH if rows > 16 else 512 if alone else 256
-    tile = _short_tile(matmul, min(rows, columns), columns, slices if slices > 1 else min(4, columns // 16), deepest)
-    return replace(tile, stages=4) if tile.depth == SCALED_DEPTH or (alone and tile.depth == 256) else tile
-
-
-def _expert_tile(matmul: Matmul) -> MatmulTile:
+def _expert_tile(matmul: Matmul, target: str) -> MatmulTile:
     """Most experts have a row or two in a round. In a prompt, a short tile has room for half again their mean."""
     mean = matmul.rows * matmul.picks / matmul.experts
     rows = max(8, power_of_two(math.ceil(1.5 * mean))) if matmul.grouped else min(8, power_of_two(matmul.rows))
-    rows = max(rows, _INTEGER_ROWS) if matmul.integer else rows
     if rows >= TALL_ROWS:
         return _tall_tile(matmul, 128 if mean > 96 and not matmul.partial_sums else TALL_ROWS, 128)
-    if rows > 8:
-        return _short_tile(matmul, rows, 128, warps=4, deepest=256)
-    if matmul.grouped or not matmul.takes_steps_of(256):
-        return MatmulTile(rows, 64, SCALED_DEPTH, warps=2, stages=3, prefetch=0 if matmul.grouped else 256, spread=1)
-    return _short_tile(matmul, rows, 64, warps=4, deepest=512 if matmul.four_bit else 256)
+    if matmul.pipelined:
+        return _pipelined_tile(matmul, rows, target)
+    return _short_tile(matmul, rows, 128 if rows > 8 else 64)
 
 
-def _short_tile(matmul: Matmul, rows: int, columns: int, warps: int, deepest: int = 512) -> MatmulTile:
-    """A step starts its next loads only at its end, so few deep steps beat many shallow ones."""
-    deepest = SCALED_DEPTH if not matmul.quantized or matmul.float_scales else min(deepest, 512 if rows <= 8 else 256)
-    deepest = min(deepest, matmul.inputs // matmul.slices // _INTEGER_STEPS) if matmul.integer else deepest
-    depths = (depth for depth in (512, 256) if depth <= deepest and matmul.takes_steps_of(depth))
-    depth = next(depths, SCALED_DEPTH)
-    rows = max(rows, 64 * warps // (depth * matmul.slices))  # a thread fetches ahead only what has four bytes
-    stages = 3 if depth > SCALED_DEPTH else 4 if not matmul.quantized or columns > 64 else 6
-    prefetch = 0 if matmul.grouped else 256 * matmul.slices
-    return MatmulTile(rows, columns, depth, warps, stages, prefetch, spread=1)
+def _short_tile(matmul: Matmul, rows: int, columns: int) -> MatmulTile:
+    warps = matmul.slices if matmul.slices > 1 else min(4, columns // 16)
+    rows = max(rows, 8 if matmul.integer else 2)  # a thread fetches ahead only what has four bytes
+    return MatmulTile(rows, columns, SCALED_DEPTH, warps, 4, prefetch=0 if matmul.grouped else 256, spread=1)
 
 
 def _tall_tile(matmul: Matmul, rows: int, columns: int) -> MatmulTile:
@@ -285,9 +287,9 @@ def _blocks(matmul: Matmul, rows: int, columns: int) -> int:
 
 def _fitted(target: str, matmul: Matmul, tile: MatmulTile) -> MatmulTile:
     while not matmul.fits(tile, target):
-        if tile.stages > 3:
+        if tile.stages > (2 if matmul.pipelines(tile) else 3):
             tile = replace(tile, stages=tile.stages - 1)
-        elif tile.depth > (SCALED_DEPTH if matmul.quantized else 32):
+        elif tile.depth > (SCALED_DEPTH if matmul.quantized or matmul.pipelines(tile) else 32):
             tile = replace(tile, depth=tile.depth // 2)
         else:
             tile = replace(tile, rows=tile.rows // 2)

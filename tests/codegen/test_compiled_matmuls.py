@@ -12,13 +12,22 @@ from recipec.schema.program import Op
 
 pytest.importorskip("triton", reason="Triton installs on Linux only")
 
-ARGUMENTS = {
-    "x": ("bfloat16", (8, 1280)),
-    "weight": ("uint8", (32768, 1280)),
-    "scales": ("uint8", (32768, 40)),
-    "count": ("int32", (1,)),
-    "out": ("bfloat16", (8, 32768)),
+ROWS = {"x": ("bfloat16", (8, 2048)), "count": ("int32", (1,)), "out": ("bfloat16", (8, 512))}
+WEIGHTS = {
+    "plain": {"weight": ("bfloat16", (512, 2048))},
+    "mxfp8": {"weight": ("uint8", (512, 2048)), "scales": ("uint8", (512, 64))},
 }
+
+
+def compiled(target, layout, in_progress=None):
+    """The launch, its shared memory, its tile's stages and the bytes of one."""
+    buffers = {name: Buffer(name, "scratch", "scratch", *form) for name, form in (ROWS | WEIGHTS[layout]).items()}
+    site = Site(Op("linear", "verify", {}, {}, {"layout": layout}), "linear", target, buffers, {}, in_progress)
+    linear(site)
+    [call], matmul = site.launches, matmul_of(site.op, buffers)
+    [made] = compile_all([(target, call.kernel)], lambda done, total: None)
+    tile = tiles.matmul_tile(target, "bfloat16", matmul)
+    return call, made["shared_bytes"], tile.stages, matmul.stage_bytes(tile)
 
 
 @pytest.mark.slow(but=["it keeps to mma.sync"])
@@ -30,11 +39,13 @@ ARGUMENTS = {
     ],
 )
 def test_a_short_tile_holds_all_its_stages_but_one(target, in_progress):
-    buffers = {name: Buffer(name, "scratch", "scratch", *form) for name, form in ARGUMENTS.items()}
-    site = Site(Op("linear", "verify", {}, {}, {"layout": "mxfp8"}), "linear", target, buffers, {}, in_progress)
-    linear(site)
-    [call], matmul = site.launches, matmul_of(site.op, buffers)
+    call, shared_bytes, stages, stage_bytes = compiled(target, "plain", in_progress)
     assert ("x" in call.early) == (in_progress is not None)
-    [made] = compile_all([(target, call.kernel)], lambda done, total: None)
-    tile = tiles.matmul_tile(target, "bfloat16", matmul)
-    assert made["shared_bytes"] == (tile.stages - 1) * matmul.stage_bytes(tile)
+    assert shared_bytes == (stages - 1) * stage_bytes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_120"])
+def test_a_pipelined_tile_takes_little_beside_its_stages(target):
+    _, shared_bytes, stages, stage_bytes = compiled(target, "mxfp8")
+    assert 0 < shared_bytes - min(stages, 2) * stage_bytes <= 1024  # a slice has two steps

@@ -14,7 +14,7 @@ from recipec.schema.errors import RecipeError
 from recipec.schema.layouts import LAYOUTS
 from recipec.schema.targets import SHARED_KIB
 from tests.support.kernels.matrices import declare, integer_matrix, random_matrix, small_float
-from tests.support.kernels.rig import Case, assert_agree, needs_gpu
+from tests.support.kernels.rig import BACKENDS, BFLOAT16_BACKENDS, Case, assert_agree, needs_gpu
 from tests.support.kernels.rows import given_rows, keep, rows_of
 
 INT4, ORDERED = "int4/128/bfloat16", "int4/32/float16 ordered"
@@ -45,8 +45,11 @@ def every_code_and_scale(layout):
 
 @pytest.mark.gpu_tier("gpu-bfloat16-*")
 @pytest.mark.parametrize("layout", ["nvfp4", "mxfp4", "mxfp8", "fp8"])
+@pytest.mark.parametrize("backend", [*BACKENDS, BFLOAT16_BACKENDS[0]])
 def test_every_code_is_multiplied_exactly(backend, layout):
-    codes, scales, values = every_code_and_scale(layout)
+    """Its rows are made long enough for the pipelined loop."""
+    parts = every_code_and_scale(layout)
+    codes, scales, values = (a if a is None else np.tile(a, max(1, 128 // parts[2].shape[1])) for a in parts)
     case, columns = Case(backend), values.shape[1]
     parts = [None if a is None else case.given(name, a, dtype="uint8") for name, a in (("c", codes), ("s", scales))]
     case.graph.storage.quantized["net.weight"] = (Matrix(parts[0], layout, parts[1]),)
@@ -56,6 +59,7 @@ def test_every_code_is_multiplied_exactly(backend, layout):
 
 @pytest.mark.gpu_tier("gpu-bfloat16-*/32/float16", "gpu-bfloat16-*/128/bfloat16/symmetric")
 @pytest.mark.parametrize("layout", [name for name, own in LAYOUTS.items() if own.integer])
+@pytest.mark.parametrize("backend", [*BACKENDS, BFLOAT16_BACKENDS[0]])
 def test_every_integer_code_and_zero_is_multiplied_exactly(backend, layout):
     case, own, rows = Case(backend), LAYOUTS[layout], torch.arange(16)[:, None]
     codes, groups = (torch.arange(128) + torch.arange(128) // 16 + rows) % 16, torch.arange(128) // own.scale_columns
@@ -71,10 +75,10 @@ def test_the_bfloat16_instruction_gives_what_the_float32_form_does(layout):
     """The interpreter multiplies in float32. A GPU multiplies in one line of PTX, which this follows over all bytes."""
     case = Case(("gpu", "bfloat16"))
     declare(case, "weight", layout, 16, 128)
-    rows_of(case, 1, 1).linear(case.given("x", torch.zeros(1, 128)), "weight")
+    rows_of(case, 512, 1).linear(case.given("x", torch.zeros(512, 128)), "weight")
     sources = {"sm_80": {}}
     finish("case", case.graph, sources)
-    (text,) = (source.text for source in sources["sm_80"].values())
+    (text,) = (source.text for source in sources["sm_80"].values() if source.symbol == "linear")
     (addend,) = set(re.findall(r'"{ .reg .b32 z; mov.b32 z, 0x(\w{4})\1; fma.rn.bf16x2 \$0, \$1, \$2, z; }"', text))
     selectors = re.findall(r'"prmt\.b32 \$0, \$1, 0, 0x(\w{4});"', text)
     assert text.count("inline_asm") == text.count("fma.rn.bf16x2") + len(selectors)

@@ -2,6 +2,7 @@
 
 import math
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -27,16 +28,25 @@ def test_any_shape_gets_a_tile_that_fits_and_keeps_its_bits(target):
         inputs = draw.choice([INT4_BLOCK if layout.integer else 64, 256, 512]) * draw.randint(1, 48)
         experts = draw.choice([(), (), (32, 4, False), (256, 8, False), (256, 8, True)])
         matmul = Matmul(draw.choice(ROWS), 64 * int(2 ** draw.uniform(0, 12)), inputs, layout.name, *experts)
+        matmul = replace(matmul, aligned=draw.random() < 0.8)
         tile = tiles.matmul_tile(target, "bfloat16", matmul)
         assert matmul.fits(tile, target) and matmul.suits(tile), (matmul, tile)
 
 
 @pytest.mark.parametrize("target", [target for target, count in MULTIPROCESSORS.items() if count > 64])
-@pytest.mark.parametrize(("layout", "rows"), [("plain", 32), (INT4, 8)])
-def test_a_narrow_matmul_makes_one_wave_that_fills_over_half_of_the_gpu(target, layout, rows):
+def test_a_narrow_matmul_makes_one_wave_that_fills_over_half_of_the_gpu(target):
     count = MULTIPROCESSORS[target]
     for outputs in range(16 * count, 64 * count, 48):
-        assert count / 2 < blocks(target, Matmul(rows, outputs, 9216, layout)) <= count, outputs
+        assert count / 2 < blocks(target, Matmul(32, outputs, 9216)) <= count, outputs
+
+
+@pytest.mark.parametrize("layout", [INT4, "nvfp4"])
+@pytest.mark.parametrize("rows", [1, 4, 8])
+def test_the_blocks_of_a_pipelined_matmul_all_fit_an_h100_at_once(layout, rows):
+    for outputs in range(256, 40_000, 256):
+        matmul = Matmul(rows, outputs, 5120, layout)
+        tile, share = tiles.matmul_tile("sm_90", "bfloat16", matmul), math.ceil(blocks("sm_90", matmul) / 132)
+        assert share * tile.stages * matmul.stage_bytes(tile) < SHARED_KIB["sm_90"] * 1024, outputs
 
 
 def test_a_prompt_takes_larger_tiles_where_fewer_fill_the_gpu():

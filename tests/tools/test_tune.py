@@ -37,12 +37,12 @@ def table(tmp_path, monkeypatch):
 
 @pytest.fixture
 def scripted(monkeypatch):
-    """Kernels are rendered and not compiled. Fewer stages are faster, but one stage does not fit."""
+    """Kernels are rendered and not compiled. More stages are faster, but 9 do not fit."""
     kernels = {}
 
     def compile_all(jobs, on_kernel):
         kernels.update({source.name: source for _, source in jobs})
-        return [{"shared_bytes": 2**20 * (source.symbol == "linear" and source.stages == 1)} for _, source in jobs]
+        return [{"shared_bytes": 2**20 * (source.symbol == "linear" and source.stages == 9)} for _, source in jobs]
 
     class Device(CpuDevice):
         def __init__(self):
@@ -59,10 +59,10 @@ def scripted(monkeypatch):
                 super().launch(program, frame)
 
         def wait(self, frame):
-            return self.stages * 1e-6
+            return 1e-3 - self.stages * 1e-6
 
     def candidates(matmul, target):
-        return [replace(tiles.matmul_tile(target, "bfloat16", matmul), stages=stages) for stages in (1, 2, 8)]
+        return [replace(tiles.matmul_tile(target, "bfloat16", matmul), stages=stages) for stages in (2, 8, 9)]
 
     monkeypatch.setattr(layers, "compile_all", compile_all)
     monkeypatch.setattr(layers, "build_kernels", lambda sources, _: ({TARGET: CudaTarget(13, {})}, {}))
@@ -80,11 +80,12 @@ def test_the_fastest_tile_that_fits_is_kept_and_later_compiles_use_it(tmp_path, 
 
     measured = list(tune_recipe(str(recipe), [], [], TARGET, scripted))
     saved = json.loads(table.read_text())
-    assert saved.pop("16x8x8") and len(saved) == len(measured) and {tile[4] for tile in saved.values()} == {2}
-    assert {"1x512x256 fp8", "4x512x256 fp8", "64x256x128 fp8", "16x150x256"} <= saved.keys()  # one rank's shapes
+    assert saved.pop("16x8x8") and len(saved) == len(measured) and {tile[4] for tile in saved.values()} == {8}
+    one_ranks = {"1x512x256 fp8 aligned", "4x512x256 fp8 aligned", "64x256x128 fp8 aligned", "16x150x256"}
+    assert one_ranks <= saved.keys()
 
     tiles.measured_tiles.cache_clear()
-    assert tiles.matmul_tile(TARGET, "bfloat16", tiles.Matmul(3, 512, 256, "fp8")).stages == 2
+    assert tiles.matmul_tile(TARGET, "bfloat16", tiles.Matmul(3, 512, 256, "fp8")).stages == 8
     assert fingerprint(resolved(recipe, (TARGET,))) != before
 
 

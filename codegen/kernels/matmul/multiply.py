@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.kernels.matmul.matrices import layout_of, matrix_constants, matrix_shape
+from recipec.codegen.kernels.matmul.pipeline import pipeline_constants
 from recipec.codegen.site import Site, blocks, has_pdl
 from recipec.codegen.tuning import tiles
 from recipec.codegen.tuning.tiles import Matmul, MatmulTile
@@ -34,10 +35,13 @@ def matmul_of(op: Op, buffers: Mapping[str, Buffer]) -> Matmul:
         raise RecipeError(
             f"{name} has {inputs} columns, and a GPU needs a multiple of {multiple} in the {layout} layout"
         )
+    x, scales = buffers["x"], buffers.get("scales")
+    aligned = x.dtype == "bfloat16" and inputs % 32 == x.shape[1] // int(op.attributes.get("sections", 1)) % 8 == 0
+    aligned &= not scales or scales.shape[1] * ITEM_BYTES[scales.dtype] % 4 == 0
     if "chosen" not in buffers:
-        return Matmul(site["x"][0], rows, inputs, layout)
+        return Matmul(site["x"][0], rows, inputs, layout, aligned=aligned)
     (capacity, picks), experts = site["chosen"], int(op.attributes["experts"])
-    return Matmul(capacity, rows // experts, inputs, layout, experts, picks, grouped="members" in buffers)
+    return Matmul(capacity, rows // experts, inputs, layout, experts, picks, "members" in buffers, aligned)
 
 
 def tile_of(site: Site, shape: Matmul) -> MatmulTile:
@@ -48,7 +52,7 @@ def tile_of(site: Site, shape: Matmul) -> MatmulTile:
 
 def _may_overlap(site: Site, shape: Matmul, tile: MatmulTile) -> bool:
     """If its input is older than the launch before it, a matmul takes its first step before it waits."""
-    short = shape.weight_left and tile.rows < tiles.TALL_ROWS
+    short = shape.weight_left and tile.rows < tiles.TALL_ROWS and not shape.pipelines(tile)
     return short and not shape.grouped and not shape.integer and site.is_settled("x")
 
 
@@ -101,11 +105,12 @@ def launch_matmul(
         site.reserve("ordered", (input_rows, steps * tiles.SCALED_DEPTH), dtype)
         ordering = _step_constants(shape, replace(tile, rows=_ORDER_ROWS), 1, regrouped)
         site.launch("order_inputs", [blocks(input_rows, _ORDER_ROWS), steps], constants, ordering)
-    in_loop = site.given("x", "scales", "factors") if overlaps else []
+    in_loop = site.given("x", "scales", "factors") if overlaps else site.given("scales") * shape.pipelines(tile)
     site.launch(
         site.op.name,
         grid,
         constants,
+        pipeline_constants(site, shape, tile) if shape.pipelines(tile) else {"pipelined": False},
         own,
         warps=tile.warps,
         stages=tile.stages,

@@ -17,10 +17,12 @@ from recipec.codegen.site import Site
 from recipec.schema.buffers import INDEXED_ARENAS
 from tests.support.kernels import ptx
 from tests.support.kernels.interpreter import InterpreterDevice
+from tests.support.kernels.threads import Block
 
 _EARLY = {}  # by kernel: the parameters that its lowering says it reads before the PDL wait
+_SOURCES = {}
 _HOST_WRITTEN = {"report_logprobs": {"request"}}  # it reads early a field that no kernel writes
-_PDL_WAIT = "gdc_wait(); gdc_launch_dependents()"
+_PDL_WAIT = "gdc_wait()"
 _NIBBLES = re.compile(
     r"{ \.reg \.b32 c, p; shr\.u32 c, \$1, (\d); and\.b32 c, c, 0x(\w{4})\2; mov\.b32 p, 0x(\w{4})\3; "
     r"fma\.rn\.bf16x2 \$0, c, p, \$2; }"
@@ -30,7 +32,7 @@ _IMPORT = "from triton.language.extra.cuda import gdc_launch_dependents, gdc_wai
 
 def _noting_early(call):
     def noting(site, kernel, grid, arguments, early, *more):
-        _EARLY[kernel.name] = set(early)
+        _EARLY[kernel.name], _SOURCES[kernel.name] = set(early), kernel
         call(site, kernel, grid, arguments, early, *more)
 
     return noting
@@ -63,7 +65,8 @@ class EmulatedDevice(InterpreterDevice):
                 mended = functools.partialmethod(_call_with_original, method, getattr(InterpreterBuilder, name))
                 patches.enter_context(mock.patch.object(InterpreterBuilder, name, mended))
             patches.enter_context(mock.patch.object(tl, "pdl_wait", guard.pdl_wait, create=True))
-            patches.enter_context(mock.patch.object(tl, "inline_asm_elementwise", _inline_asm))
+            patches.enter_context(mock.patch.object(tl, "inline_asm_elementwise", guard.inline_asm))
+            patches.enter_context(mock.patch.object(InterpreterBuilder, "create_barrier", guard.barrier))
             super()._launch(launch, buffers)
         guard.end_block()
 
@@ -80,18 +83,31 @@ def _call_with_original(builder, method, original, *arguments):
 class _Guard:
     def __init__(self, kernel, extents, uses_pdl):
         self._kernel, self._extents, self._uses_pdl, self._waiting = kernel, extents, uses_pdl, False
+        self._block = None
         self._early = _EARLY[kernel] | _HOST_WRITTEN.get(kernel.partition("-")[0], set())
 
     def set_grid_idx(self, original, *index):
         self.end_block()
         self._waiting = self._uses_pdl
+        if (source := _SOURCES[self._kernel]).own_shared_bytes:
+            self._block = Block(32 * source.warps, source.own_shared_bytes)
         original(*index)
+
+    def inline_asm(self, text, constraints, arguments, *options, **named):
+        result = self._block.run(text, arguments) if self._block else NotImplemented
+        return _inline_asm(text, constraints, arguments, *options, **named) if result is NotImplemented else result
+
+    def barrier(self):
+        if self._block:
+            self._block.barrier()
 
     def pdl_wait(self):
         self._waiting = False
 
     def end_block(self):
         assert not self._waiting, f"{self._kernel} returns before the PDL wait"
+        if self._block:
+            self._block.end()
 
     def create_masked_load(self, original, pointers, mask, other, *options):
         owners = self._owners(pointers, mask)

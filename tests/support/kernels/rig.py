@@ -1,6 +1,7 @@
 """Runs one op as its torch function and as its kernels, from the same memory, and compares all memory afterwards."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from recipec.schema.buffers import FRAMES, INDEXED_ARENAS
 from tests.support import EMULATED
 from tests.support.kernels.interpreter import INTERPRETED, InterpreterDevice
 
-if EMULATED:
+if find_spec("triton"):
     from tests.support.kernels.emulation import EmulatedDevice
 
 # (where, dtype). The interpreter's bfloat16 arithmetic is wrong, so that is checked on a GPU alone.
@@ -24,6 +25,9 @@ BACKENDS = [
     pytest.param(("gpu", "float32"), id="gpu-float32", marks=pytest.mark.gpu),
     pytest.param(("gpu", "bfloat16"), id="gpu-bfloat16", marks=pytest.mark.gpu),
 ]
+# For kernels that have no float32 form.
+BFLOAT16_BACKENDS = [pytest.param(("emulated", "bfloat16"), id="emulated"), BACKENDS[-1]]
+_EMULATED = EMULATED or "sm_90"
 
 TORCH = ("cpu", "float32")  # the backend of a case that runs no kernel
 
@@ -33,7 +37,7 @@ TOLERANCES = {"float32": (5e-5, 1e-5), "bfloat16": (2**-6, 2**-8)}
 
 
 def interpreting_device(where, source_of):
-    return InterpreterDevice(source_of) if where == "interpreter" else EmulatedDevice(source_of, EMULATED)
+    return InterpreterDevice(source_of) if where == "interpreter" else EmulatedDevice(source_of, _EMULATED)
 
 
 class Lockstep:
@@ -175,10 +179,10 @@ class Case:
 
     def check(self, kernels_only=False):
         """Checks every op, and returns a function from a buffer to the reference's final values, or the kernels'."""
-        target = INTERPRETED if self.where == "interpreter" else EMULATED or local_target()
+        target = {"interpreter": INTERPRETED, "emulated": _EMULATED}.get(self.where) or EMULATED or local_target()
         sources = {target: {}}
         program = finish("case", self.graph, sources)
-        if self.where == "interpreter" or EMULATED:
+        if self.where != "gpu" or EMULATED:
             kernels = interpreting_device(self.where, lambda name: sources[target][name].text)
         else:
             from recipec.runtime.devices.cuda import CudaDevice

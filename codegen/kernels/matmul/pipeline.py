@@ -1,0 +1,58 @@
+"""The constants of `pipeline.j2`: where things lie in shared memory, and the sizes of its copies."""
+
+import math
+
+from recipec.codegen.kernel import Constants
+from recipec.codegen.site import Site, blocks, has_pdl
+from recipec.codegen.tuning.tiles import LINE_BYTES, Matmul, MatmulTile
+from recipec.schema.buffers import ITEM_BYTES
+from recipec.schema.layouts import tile_height
+from recipec.schema.targets import MULTIPROCESSORS
+
+_RELEASE_BYTES = 120 << 10  # that a multiprocessor has yet to read when the next launch may start: some 5 us
+
+
+def pipeline_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
+    slices, slice_warps = shape.slices, tile.warps // shape.slices
+    steps, step_bytes = blocks(shape.inputs // slices, tile.depth), shape.code_bytes(tile.depth)
+    late_steps = round(_RELEASE_BYTES * MULTIPROCESSORS[site.target] / (shape.fragments() * 16 * step_bytes))
+    release_step = 0 if shape.experts else max(0, steps - max(1, late_steps))  # some experts' blocks have no work
+    x_offset = slices * tile.columns * step_bytes
+    sum_rows, sum_columns = max(8, tile.rows), tile.columns + 4  # the padding spreads a warp's stores over the banks
+    table_offset = max(min(tile.stages, steps) * shape.stage_bytes(tile), 4 * slices * sum_rows * sum_columns)
+    return _scale_constants(site, shape, tile) | {
+        "pipelined": True,
+        "warp_fragments": tile.columns // 16 // slice_warps,
+        "slice_warps": slice_warps,
+        "steps": steps,
+        "release_step": release_step if has_pdl(site.target) else None,
+        "prefetch_lines": int(not shape.grouped),  # a block of grouped pairs knows its expert only after the wait
+        "height": tile_height(site["weight"][0]) if shape.integer else 1,
+        "span": 64 if shape.integer else min(LINE_BYTES, step_bytes),
+        "row_bytes": shape.code_bytes(shape.inputs),
+        "slice_bytes": shape.code_bytes(shape.inputs // slices),
+        "step_bytes": step_bytes,
+        "x_columns": shape.inputs if "order" in site else site["x"][1] // int(site.op.attributes.get("sections", 1)),
+        "x_bytes": shape.x_bytes(tile),
+        "x_offset": x_offset,
+        "scales_offset": x_offset + slices * shape.x_bytes(tile),
+        "stage_bytes": shape.stage_bytes(tile),
+        "sum_rows": sum_rows,
+        "sum_columns": sum_columns,
+        "table_offset": table_offset,  # of the weight's rows for this block, and then those of x
+        "own_shared_bytes": blocks(table_offset + 4 * (tile.columns + tile.rows), LINE_BYTES) * LINE_BYTES,
+    }
+
+
+def _scale_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
+    """One or two lanes copy a row's scales, in the largest pieces that they allow."""
+    row_bytes = site["scales"][1] * ITEM_BYTES[site.buffers["scales"].dtype] if "scales" in site else 0
+    step_bytes = shape.scale_bytes(tile.depth) if row_bytes else 0
+    piece = math.gcd(row_bytes // shape.slices, step_bytes, 4 if shape.integer else 16)
+    return {
+        "row_scale_bytes": row_bytes,
+        "slice_scale_bytes": row_bytes // shape.slices,
+        "step_scale_bytes": step_bytes,
+        "scale_copy": piece if row_bytes else 0,
+        "scale_lanes": 1 if step_bytes % (2 * piece) else 2,
+    }
