@@ -184,6 +184,14 @@ class CudaDevice(RankDevice):
         self._context = None
 
     @property
+    def stream(self) -> int:
+        """Its handle, for another library to queue work between two programs."""
+        return int(self._stream)
+
+    def address(self, buffer: Buffer) -> int:
+        return self._address(buffer, 0)
+
+    @property
     def _fills_host(self) -> bool:
         return self._member is None or self._member.rank == 0
 

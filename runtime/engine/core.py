@@ -66,6 +66,7 @@ class Engine:
         manifest, catalog = bundle.manifest, select_catalog(bundle.manifest, options)
         device, self.started, self.memory = load(bundle, catalog, options, on_failure)
         self.bundle, self.device = bundle, device
+        self.on_launch: Callable[[Work], None] | None = None  # hears of each program before the next is launched
         self.on_complete: Callable[[Entry, float], None] | None = None  # hears of each program, and its seconds
         self.on_scored: Callable[[Scored], None] | None = None  # takes prompt logprobs, in place of the first event
         self._slots = Slots(device, manifest, self.started)
@@ -297,6 +298,8 @@ class Engine:
             self._write_masks(frame, work, masked)
             self.device.launch(work.entry.name, frame.index)
         self._in_flight.append((frame, work))
+        if self.on_launch:
+            self.on_launch(work)
 
     def _write_masks(self, frame: Frame, work: Work, tasks: list[Task]) -> None:
         for task in tasks:
