@@ -35,7 +35,7 @@ def train(
     from recipec.runtime.devices import local_target, require_gpu
     from recipec.schema.targets import CPU
     from recipec.tools.bench.workload import read_workload
-    from recipec.tools.fitting import Setting, recipe_lines
+    from recipec.tools.fitting import recipe_lines
     from recipec.tools.gpus import Gpu, gpu_for
 
     if device_choice(device) == "cuda":
@@ -45,12 +45,13 @@ def train(
     gpu = Gpu(CPU, None) if CPU in (device, local_target()) else gpu_for(None, gpu_memory, measured=True)
     workload, folder = read_workload(expanded(prompts)) if prompts else None, expanded(output)
 
+    from recipec.system.pauses import shorten_pauses
     from recipec.tools.train import session
 
+    shorten_pauses()  # the host must keep up with the engine
     plan = session.Plan(source, folder, gpu, minutes, overrides or (), workload, existing, chat_template)
     print(
         f"held out: {session.train(plan)}\nThe drafter is saved. In the recipe, replace any drafter with:",
         file=sys.stderr,
     )
-    settings = Setting("drafter.kind", "dspark"), Setting("drafter.checkpoint", str(folder.resolve()))
-    print("\n".join(recipe_lines(settings)))
+    print("\n".join(recipe_lines(session.recipe_settings(folder))))

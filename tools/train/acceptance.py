@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from recipec.runtime.messages import Sampling
-from recipec.tools.train.batches import Batches
+from recipec.tools.train.batches import Batch, Batches
 from recipec.tools.train.drafter import Drafter
 from recipec.tools.train.target import Ends
 
@@ -62,27 +62,27 @@ class HeldOut:
                 finals = batches.anchor_rows(index)[:, -head.shape[1] :].to(head.dtype)
                 following = torch.tensor(answer.tokens[answer.prompt + 1 :], device=device)
                 chances = filtered(ends.capped(F.linear(finals, head)), sampling)
-                self._p[index] = chances.gather(1, following[:, None])[:, 0]
+                self._p[index] = chances.gather(1, following[:, None])[:, 0].cpu()
 
     @torch.no_grad()
-    def measure(self, drafter: Drafter, tokens: Tensor, runs: int) -> Acceptance:
+    def measure(self, drafter: Drafter, tokens: Tensor) -> Acceptance:
         """`tokens` are the ids of the head's first rows, in order. Any other rows are padding."""
-        emitted, rounds = [0, 0], [0.0, 0.0]
+        chances = [self._chances(drafter, tokens, batch) for batch in self._batches.covering()]
+        rest, length = torch.cat(chances).flatten(0, 1).cpu(), self._batches.layout.anchors
+        emitted, rounds, drafts = [0, 0], [0.0, 0.0], rest.shape[1]
         for index, answer in enumerate(self._batches.answers):
+            q, rest = rest[: answer.anchors], rest[-(-answer.anchors // length) * length :]
+            if not answer.greedy:
+                p = F.pad(self._p[index], (0, drafts - 1), value=1).unfold(0, drafts, 1)
+                q = torch.where(q > 0, q / p, 0).clamp(max=1)  # rounding may have put a token just outside p's filter
             emitted[answer.greedy] += answer.anchors
-            rounds[answer.greedy] += expected_rounds(self._chances(drafter, tokens, index, runs).cpu().numpy())
+            rounds[answer.greedy] += expected_rounds(q.numpy())
         return Acceptance(*(own / count if own else None for own, count in zip(emitted, rounds, strict=True)))
 
-    def _chances(self, drafter: Drafter, tokens: Tensor, index: int, runs: int) -> Tensor:
-        answer, drafts, parts = self._batches.answers[index], drafter.design.block.drafts, []
-        for batch in self._batches.covering(index, runs):
-            logits, following = drafter(batch)[0][..., : len(tokens)], batch.tokens[:, 1:].unfold(1, drafts, 1)
-            if answer.greedy:
-                parts.append((tokens[logits.argmax(3)] == following).float())
-            else:
-                parts.append((filtered(logits, self._sampling) * (tokens == following[..., None])).sum(3))
-        q = torch.cat(parts).flatten(0, 1)[: answer.anchors]
-        if answer.greedy:
-            return q
-        p = F.pad(self._p[index], (0, drafts - 1), value=1).unfold(0, drafts, 1)
-        return torch.where(q > 0, q / p, 0).clamp(max=1)  # rounding may have put a token just outside p's filter
+    def _chances(self, drafter: Drafter, tokens: Tensor, batch: Batch) -> Tensor:
+        """[run, anchor, draft], of the text's own token."""
+        logits = drafter.logits(drafter(batch))[..., : len(tokens)]
+        following = batch.tokens[:, 1:].unfold(1, batch.drafts, 1)
+        rows = torch.searchsorted(tokens, following.contiguous()).clamp(max=len(tokens) - 1)
+        q = filtered(logits, self._sampling).gather(3, rows[..., None])[..., 0]
+        return torch.where(batch.greedy[:, None, None], logits.argmax(3) == rows, q) * (tokens[rows] == following)

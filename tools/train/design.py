@@ -34,12 +34,13 @@ from recipec.tools.fitting import Setting
 from recipec.tools.train.target import Target
 
 WEIGHTS_FILE = "model.safetensors"
-HEAD, OFFSETS = "lm_head.weight", "d2t"
+HEAD, OFFSETS, FC = "lm_head.weight", "d2t", "fc.weight"
+MARKOV_IN, MARKOV_OUT = "markov_head.markov_w1.weight", "markov_head.markov_w2.weight"
 
 _BLOCK = 7  # drafts, which fill a round of width 8
 _TAPS = 4
 _WINDOW = 512  # tokens. With one, a long context looks to the drafter like those that it was trained on
-_MOST_LAYERS = 3
+_MOST_LAYERS, _TARGET_LAYERS = 3, 12  # one for so many of the target's, each of which costs a round about as much
 _VOCABULARY = range(256, 32768)  # of the head, whose softmax is most of a training step for a small target
 _ROPE_KEYS = ("rope_theta", "rope_scaling", "rope_parameters", "max_position_embeddings")
 
@@ -108,19 +109,21 @@ def new_designs(target: Target) -> list[Design]:
     layer = {
         "intermediate_size": min(4 * hidden, 8192),
         "num_attention_heads": heads,
-        "num_key_value_heads": max(2, heads // 4),
+        "num_key_value_heads": max(2, min(8, heads // 2)),  # their values are all that a block learns of its context
+        "attention_bias": True,  # so that a head can attend by position alone
         "head_dim": head_size,
         "rms_norm_eps": 1e-6,
         "rope_parameters": {"rope_type": "default", "rope_theta": 10000.0},
         "max_position_embeddings": config.max_positions,
         "sliding_window": _WINDOW,
     }
-    # The mask is any token that has a trained embedding and is seldom written.
+    # The mask is any token that has a trained embedding and is seldom written. In a causal block, the first rows can be
+    # trained without the last.
     block = BlockShape(_BLOCK, emitted * 3 // 4, 0, min(256, hidden), "vanilla", "with_markov")
     vocabulary = min(emitted, max(_VOCABULARY.start, min(_VOCABULARY.stop, emitted // 3 // 128 * 128)))
     return [
-        _design(target, layer | {"layer_types": ["sliding_attention"] * count}, block, taps, vocabulary, causal=False)
-        for count in range(min(_MOST_LAYERS, max(1, depth // 4)), 0, -1)
+        _design(target, layer | {"layer_types": ["sliding_attention"] * count}, block, taps, vocabulary, causal=True)
+        for count in range(min(_MOST_LAYERS, max(1, depth // _TARGET_LAYERS)), 0, -1)
     ]
 
 

@@ -1,11 +1,11 @@
-"""What the target is asked: a workload's prompts over and over, or questions that it writes itself."""
+"""What the target is asked: a workload's prompts over and over, or questions and documents that it writes itself."""
 
 import itertools
 import random
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property
 from typing import Any, Literal
 
 from recipec.runtime.bundle import Bundle
@@ -16,20 +16,21 @@ from recipec.server.text.messages import Message
 from recipec.server.text.prompts import Processor
 from recipec.tools.bench.requests import Preparer
 from recipec.tools.bench.workload import Conversation, Workload
+from recipec.tools.train import themes
 
 ANSWER_TOKENS = 512  # at most
 
-_QUESTION_TOKENS = 128
+_QUESTION_TOKENS = 96
 _HELD_OUT = 32  # prompts, at most; each is answered once greedily and once by sampling
 _HELD_OUT_SHARE = 10  # one prompt in so many
 _GREEDY_SHARE = 4
-# Left to itself a model keeps to a few kinds of question, so most are begun for it.
-_OPENINGS = (
-    *("", "", "", "", "What", "Why", "How", "Who", "When did", "Can you", "I need", "Explain", "Describe", "Compare"),
-    *("Write", "Write a story", "Write an email", "Write a Python function", "Implement", "Give me a list of"),
-    *("Fix the bug in this code:\n```", "Solve", "A shop sells", "If", "Imagine that you are", "Return JSON"),
-    *("Summarize this article:\n", "Rewrite this paragraph:\n", "Translate this", "Answer from this passage:\n"),
-)
+_GREEDY_TOKENS = 256  # of a self-written question's greedy answer, which by then often goes round in a loop
+_COOLER = 0.75  # of the usual temperature
+_DOCUMENT_SHARE, _FOREIGN_SHARE = 0.3, 0.2  # of what the model begins; of those
+_DOCUMENT_TOKENS, _FOREIGN_TOKENS = 480, 48
+_WORD_TRIES, _WORD_LETTERS = 20, 4  # at most, and at least
+
+Then = Callable[[tuple[int, ...]], None]  # hears a prompt
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class Prompts:
         has_template = has_own_template or CHAT_TEMPLATE_FILE in bundle.manifest.files
         self._is_chat = has_template and text.optional_tokenizer is not None
         self._due: deque[Ask] = deque()
-        self._seeds, self._turns = itertools.count(asked << 16), itertools.count()
+        self._seeds, self._turns, self._pairs = itertools.count(asked << 16), itertools.count(), itertools.count()
         self._held_out: set[tuple[int, ...]] = set()
         self._workload = workload
         if not workload and self._is_chat and (least := len(self._chat("?"))) >= started.context - 1:
@@ -89,7 +90,7 @@ class Prompts:
                 self._converse(conversation, list(conversation.messages), conversation.cuts, self._is_greedy())
                 self.asked += 1
             else:
-                self._write_question(partial(self._train_on, greedy=self._is_greedy()))
+                self._invent(self._answer_twice, is_held_out=False)
         return self._due.popleft()
 
     def _split(self, workload: Workload) -> tuple[list[Conversation], list[tuple[int, ...]]]:
@@ -114,18 +115,18 @@ class Prompts:
 
     def _is_greedy(self) -> bool:
         """A second pass through a workload would get the same greedy answers."""
-        return self.asked % _GREEDY_SHARE == 1 and (not self._workload or self.asked < len(self._conversations))
+        return self.asked % _GREEDY_SHARE == 1 and self.asked < len(self._conversations)
 
     def _policy(self, greedy: bool) -> Sampling:
         return replace(self._sampling, seed=next(self._seeds), temperature=0 if greedy else self._sampling.temperature)
 
     def _hold_out(self, prompt: tuple[int, ...] | None) -> None:
         if prompt is None:
-            return self._write_question(self._hold_out)
+            return self._invent(self._hold_out, is_held_out=True)
         self._held_out.add(prompt)
         self._due += [Ask(prompt, self._policy(greedy), "held_out") for greedy in (False, True)]
 
-    def _train_on(self, prompt: tuple[int, ...], greedy: bool, then: Callable[[list[int]], None] | None = None) -> None:
+    def _train_on(self, prompt: tuple[int, ...], greedy: bool, then: Callable[[list[int]], None] | None) -> None:
         if prompt not in self._held_out:
             self._due.append(Ask(prompt, self._policy(greedy), "training", then))
 
@@ -148,30 +149,82 @@ class Prompts:
         if prompt := self._prompt(conversation, messages[: cuts[0]]):
             self._train_on(prompt, greedy, go_on if cuts[1:] else None)
 
-    def _write_question(self, then: Callable[[tuple[int, ...]], None]) -> None:
-        """A chat model is given a user's turn that has only begun, and finishes it. Another just starts a text."""
-        chance = random.Random(seed := next(self._seeds))
-        opening = chance.choice(_OPENINGS)
-        if self._is_chat:
-            one, other = (self._chat(f"{opening} {word}".lstrip()) for word in ("x", "y"))
-            start = one[: next((at for at, pair in enumerate(zip(one, other, strict=False)) if len(set(pair)) > 1), 0)]
+    def _invent(self, then: Then, is_held_out: bool) -> None:
+        chance = random.Random(next(self._seeds))
+        self.asked += 1
+        if self._is_chat and chance.random() < _DOCUMENT_SHARE:
+            self._write_document(chance, then, is_held_out)
         else:
-            start = tuple(self._text.plain_prompt(opening).tokens) if self._text.optional_tokenizer else ()
-        if not 0 < len(start) < self._started.context // 2:
-            start = (chance.randrange(self._started.vocabulary),)
+            self._finish_question(self._themed(themes.QUESTIONS if self._is_chat else themes.DOCUMENTS, chance), then)
+
+    def _answer_twice(self, prompt: tuple[int, ...]) -> None:
+        """A prefill takes a program of its own, so a question that is used once would leave lanes empty."""
+        if prompt not in self._held_out:
+            usual, other = self._policy(greedy=False), self._policy(greedy=next(self._pairs) % 2 == 0)
+            most = ANSWER_TOKENS if other.temperature else min(_GREEDY_TOKENS, ANSWER_TOKENS)
+            other = replace(other, temperature=other.temperature * _COOLER, max_tokens=most)
+            self._due += [Ask(prompt, policy, "training") for policy in (usual, other)]
+
+    def _write_document(self, chance: random.Random, then: Then, is_held_out: bool) -> None:
+        is_foreign = chance.random() < _FOREIGN_SHARE
+        opening = self._themed(themes.FOREIGN_DOCUMENTS if is_foreign else themes.DOCUMENTS, chance)
+        task = chance.choice(themes.FOREIGN_TASKS if is_foreign else themes.TASKS)
 
         def written(tokens: list[int]) -> None:
-            tokens = [token for token in tokens if token not in self._started.eos_token_ids]
-            try:
-                prompt = self._chat(f"{opening}{self._preparer.decode(tokens)}") if self._is_chat else (*start, *tokens)
-            except RequestError:
-                return
-            if len(prompt) < self._started.context:
-                then(prompt)
+            text = opening + self._decoded(tokens)
+            text = text[: text.rfind(".") + 1] or text
+            (self._ask if task.endswith("{text}") else self._finish_question)(task.format(text=text), then)
+
+        most = min(_FOREIGN_TOKENS if is_foreign else _DOCUMENT_TOKENS, self._started.context // 4) or 1
+        policy = Sampling(max_tokens=most, min_tokens=most // 2, top_p=0.9, seed=next(self._seeds))
+        start = self._usable(self._encoded(opening, is_first=True))
+        self._due.append(Ask(start, policy, "question" if is_held_out else "training", written))
+
+    def _finish_question(self, opening: str, then: Then) -> None:
+        """A chat model is given a user's turn that has only begun, and finishes it. Another just starts a text."""
+        start = self._usable((self._turn_start if self._is_chat else ()) + self._encoded(opening, not self._is_chat))
+
+        def written(tokens: list[int]) -> None:
+            if self._is_chat:
+                self._ask(opening + self._decoded(tokens), then)
+            else:
+                then((*start, *(token for token in tokens if token not in self._started.eos_token_ids)))
 
         most = min(_QUESTION_TOKENS, self._started.context // 4) or 1
-        self._due.append(Ask(start, Sampling(max_tokens=most, top_p=0.95, seed=seed), "question", written))
-        self.asked += 1
+        self._due.append(Ask(start, Sampling(max_tokens=most, top_p=0.9, seed=next(self._seeds)), "question", written))
+
+    def _ask(self, question: str, then: Then) -> None:
+        try:
+            prompt = self._chat(question)
+        except RequestError:
+            return
+        if len(prompt) < self._started.context:
+            then(prompt)
+
+    def _usable(self, start: tuple[int, ...]) -> tuple[int, ...]:
+        if 0 < len(start) < self._started.context // 2:
+            return start
+        return (random.Random(next(self._seeds)).randrange(self._started.vocabulary),)
+
+    def _themed(self, openings: Sequence[str], chance: random.Random) -> str:
+        opening = chance.choice(openings)
+        if "{}" not in opening:
+            return opening
+        pieces = (self._decoded([chance.randrange(self._started.vocabulary)]).strip() for _ in range(_WORD_TRIES))
+        word = next((own for own in pieces if len(own) >= _WORD_LETTERS and own.isalpha()), "this")
+        return opening.format(word.capitalize() if opening.startswith("{}") else word)
+
+    @cached_property
+    def _turn_start(self) -> tuple[int, ...]:
+        """What the chat template puts before the user's first word."""
+        one, other = self._chat("x"), self._chat("y")
+        return one[: next((at for at, pair in enumerate(zip(one, other, strict=False)) if len(set(pair)) > 1), 0)]
+
+    def _encoded(self, text: str, is_first: bool) -> tuple[int, ...]:
+        return tuple(self._text.plain_prompt(text, is_first).tokens) if self._text.optional_tokenizer else ()
+
+    def _decoded(self, tokens: Sequence[int]) -> str:
+        return self._preparer.decode([token for token in tokens if token not in self._started.eos_token_ids]) or ""
 
     def _chat(self, question: str) -> tuple[int, ...]:
         return tuple(self._text.chat_prompt([{"role": "user", "content": question}], {}).tokens)

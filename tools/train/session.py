@@ -2,6 +2,7 @@
 
 The engine and the trainer take turns on the device, so each may fill it. The engine writes answers until their taps
 fill the store or its share of the time is spent. The trainer then has its share, and if time is left they start anew.
+If both leave much of a GPU free, the store is there.
 """
 
 import gc
@@ -30,29 +31,33 @@ from recipec.server.text.prompts import Processor
 from recipec.system.locks import locked
 from recipec.system.memos import replacing
 from recipec.tools.bench.workload import Workload
+from recipec.tools.fitting import Setting, Settings
 from recipec.tools.gpus import Gpu
 from recipec.tools.reports.text import size
 from recipec.tools.train.acceptance import Acceptance
-from recipec.tools.train.batches import RUN
 from recipec.tools.train.design import Design, adapted_design, new_designs, open_existing, tensors_of
-from recipec.tools.train.generation import Answerer, Open
-from recipec.tools.train.prompts import ANSWER_TOKENS, Prompts, usual_sampling
+from recipec.tools.train.generation import Answerer, Finished, Open, request_rows
+from recipec.tools.train.prompts import Prompts, usual_sampling
 from recipec.tools.train.store import ITEM_BYTES, Store
 from recipec.tools.train.target import CONTEXT, Ends, Target
-from recipec.tools.train.trainer import Trainer, needed_bytes
+from recipec.tools.train.trainer import Trainer, needed_bytes, wanted_runs
 
 _log = logging.getLogger(__name__)
 
 WORK_FOLDER = "unfinished"  # in the drafter's folder, until that is whole
 
 _GENERATING_SHARE = 0.4  # of the time
-_STORE_BYTES = 32 << 30  # at most
+_RESIDENT_SHARE = 0.25  # of a GPU's memory: the least that is worth a store
+_SPARE_BYTES = 2 << 30  # beside it, for what libraries and allocators keep
+_FILE_BYTES = 32 << 30  # of a store on the disk, at most
 _DISK_SHARE = 0.5  # of what is free beside the checkpoints
 _CHECKPOINT_BYTES = 26  # for each parameter: two copies with their moments, as one replaces the other, and the result
 _LEAST_ANSWER = 16  # tokens that an answer gets, although the time is up
 _MOST_EMPTY = 16  # requests in a row that leave nothing to learn from, for each that runs at once
 _REPORTS, _REPORT_SECONDS = 10, 60.0  # of a phase, at least; between two, at most
+_MEASURING_SHARE = 0.03  # of the training's time, at most
 _SAVE_SECONDS = 300.0
+_PLAIN_HEAD_BYTES = 64 << 20  # at most: some 20 microseconds of an H100
 
 
 @dataclass(frozen=True)
@@ -65,7 +70,7 @@ class Plan:
     workload: Workload | None = None  # None: the target writes its own questions
     existing: str | None = None  # a drafter to start from
     chat_template: Path | None = None
-    store_bytes: int = _STORE_BYTES
+    store_bytes: int = 1 << 62  # at most
     clock: Callable[[], float] = time.monotonic
 
 
@@ -99,6 +104,17 @@ def train(plan: Plan) -> Acceptance:
         raise DeviceError("training ran out of GPU memory; run it again with a smaller --gpu-memory") from None
 
 
+def recipe_settings(folder: Path) -> Settings:
+    """Of a recipe that drafts with the drafter in `folder`.
+
+    A head is read once in a round, so for a small one 4 bits would cost more acceptance than they save time.
+    """
+    config = json.loads((folder / CONFIG_FILE).read_text())
+    head = config["draft_vocab_size"] * config["transformer_layer_config"]["hidden_size"] * ITEM_BYTES
+    settings = Setting("drafter.kind", "dspark"), Setting("drafter.checkpoint", str(folder.resolve()))
+    return (*settings, Setting("drafter.head", "none")) if head <= _PLAIN_HEAD_BYTES else settings
+
+
 class _Session:
     def __init__(
         self, plan: Plan, target: Target, design: Design, existing: OpenedModel | None, device: torch.device
@@ -114,14 +130,21 @@ class _Session:
         }
         self._check_same(earlier, inputs)
 
-        request_bytes = (min(design.reach, CONTEXT) + ANSWER_TOKENS) * design.columns * ITEM_BYTES
+        request_bytes = request_rows(design.reach, CONTEXT) * design.columns * ITEM_BYTES
         self._bundle = target.compiled(self._work / "bundle", design.model.fit.taps, request_bytes)
         inputs["weights"] = digest_of([shard.key for shard in self._bundle.manifest.shards])
         self._check_same(earlier, inputs)
         self._progress = earlier or Progress(inputs, design.config)
         self._save_progress()
-        self._store, self._held_out = (Store(self._work / name, design.columns) for name in ("training", "held-out"))
-        self._limit = self._store_limit(request_bytes * self._bundle.manifest.serving.concurrency)
+        # The taps of unfinished answers, by which a store may pass its limit.
+        self._running = running = request_bytes * self._bundle.manifest.serving.concurrency
+        self._limit, resident = self._file_limit(running), None
+        if limit := self._resident_limit(target, running):
+            shape = (limit + running) // ITEM_BYTES // design.columns, design.columns
+            self._limit, resident = limit, torch.empty(shape, dtype=torch.bfloat16, device=device)
+        self._held = 0 if resident is None else resident.nbytes  # bytes of the device
+        self._store = Store(self._work / "training", design.columns, self._limit, resident)
+        self._held_out = Store(self._work / "held-out", design.columns)
         self._generating, self._training = (
             60 * plan.minutes * own for own in (_GENERATING_SHARE, 1 - _GENERATING_SHARE)
         )
@@ -131,31 +154,37 @@ class _Session:
     def run(self) -> Acceptance:
         progress, ends = self._progress, Ends.of(self._bundle)
         while True:
-            if not self._has_both() or not self._has_enough(progress.generating):
+            is_short = not self._has_both() or not self._has_enough(progress.generating)
+            if is_short or self._store.lost or self._held_out.lost:
                 self._generate()
+                _release_memory()
             is_last = progress.generating >= self._generating
             trainer = self._trainer(ends)
             self._train(trainer, until=self._training * min(1, progress.generating / self._generating))
             if is_last:
                 break
             del trainer
-            gc.collect()
-            torch.cuda.empty_cache()
+            _release_memory()
             self._store.clear()
         acceptance = trainer.acceptance()
-        self._design.save(self._plan.output, trainer.drafter.saved_weights(), trainer.drafter.head, trainer.tokens)
+        weights = trainer.drafter.saved_weights(ends.embedding)
+        self._design.save(self._plan.output, weights, trainer.drafter.head, trainer.tokens)
         return acceptance
 
     def _generate(self) -> None:
         plan, progress, bundle = self._plan, self._progress, self._bundle
-        limit = plan.gpu.memory and float(plan.gpu.memory)
+        limit = plan.gpu.memory and float(plan.gpu.memory - self._held - (self._running if self._held else 0))
         options = Options("cpu" if plan.gpu.is_host else "cuda", limit, prefix_cache=False)
         with closing(Processor(bundle, plan.chat_template)) as text, closing(Engine(bundle, options)) as engine:
+            keeper = self._device if self._held else torch.device("cpu")
+            answerer = Answerer(engine, self._design.reach, self._design.columns, keeper)
+            for store in (self._store, self._held_out):
+                _restore(store, answerer)
             has_template, held_out = plan.chat_template is not None, len(self._held_out.answers)
             prompts = Prompts(bundle, text, engine.started, plan.workload, has_template, progress.asked, held_out)
             _log.info("generating on the %s, %d answers at once", engine.started.device, engine.started.concurrency)
             try:
-                self._answer(answerer := Answerer(engine, self._design.reach), prompts)
+                self._answer(answerer, prompts)
             finally:
                 progress.asked = prompts.asked
                 self._save_progress()
@@ -175,10 +204,8 @@ class _Session:
             while not is_ending and answerer.has_room:
                 answerer.send(prompts.take())
             finished = answerer.step()
-            for own in list(answerer.open.values()) if is_ending else ():
-                if self._can_end(own):
-                    answerer.cut_short(own)
-                    finished.append(own)
+            if is_ending:
+                finished += [answerer.cut_short(own) for own in list(answerer.open.values()) if self._can_end(own)]
             for own in finished:
                 empty = 0 if self._keep(own) else empty + 1
                 if own.ask.then and not is_ending:
@@ -195,9 +222,10 @@ class _Session:
                 self._report_answers(answerer)
 
     def _can_end(self, own: Open) -> bool:
-        return own.ask.use == "question" or len(own.output) >= _LEAST_ANSWER or (self._has_both() and not own.output)
+        written = len(own.job.text) - own.job.prompt
+        return own.ask.use == "question" or written >= _LEAST_ANSWER or (self._has_both() and not written)
 
-    def _keep(self, own: Open) -> bool:
+    def _keep(self, own: Finished) -> bool:
         if is_kept := own.ask.use != "question" and len(own.output) > 1:
             (self._held_out if own.ask.use == "held_out" else self._store).add(own.answer, own.rows)
         return is_kept
@@ -215,16 +243,15 @@ class _Session:
         _log.info("%s: %s tokens written; stored: %d answers, %s anchors, %s", self._elapsed(), *counts)
 
     def _trainer(self, ends: Ends) -> Trainer:
-        memory = _training_memory(self._plan.gpu)
-        if self._device.type == "cuda" and not self._plan.gpu.is_unified:  # others may be using it
-            memory = min(memory, torch.cuda.mem_get_info()[0])
+        memory = self._free_memory(self._held)
         stores, existing = (
             (self._store, self._held_out),
             partial(tensors_of, self._existing) if self._existing else None,
         )
         sampling = usual_sampling(self._bundle)
         trainer = Trainer(self._design, ends, stores, sampling, self._device, memory, self._checkpoint, existing)
-        sizes = f"{self._design.parameters:,}", trainer.runs * RUN, len(self._held_out.answers)
+        runs, anchors, _ = trainer.layout
+        sizes = f"{self._design.parameters:,}", runs * anchors, len(self._held_out.answers)
         _log.info("training %s parameters on %d anchors to a step, with %d answers held out", *sizes)
         if existing and not trainer.steps:
             _log.info("before adapting, held out: %s", trainer.acceptance())
@@ -243,7 +270,7 @@ class _Session:
                     figures = trainer.steps, trainer.recent_loss(), trainer.acceptance()
                     _log.info("%s: step %d, loss %.3f; held out: %s", self._elapsed(), *figures)
                     now = clock() - began
-                    report_at = now + max(pause, _REPORTS * (now - progress.training))  # so that measuring costs little
+                    report_at = now + max(pause, (now - progress.training) / _MEASURING_SHARE)
                 if progress.training - saved >= _SAVE_SECONDS:
                     saved = progress.training
                     self._save(trainer)
@@ -277,16 +304,42 @@ class _Session:
                     "command, delete that folder, or give another -o"
                 )
 
-    def _store_limit(self, running: int) -> int:
-        """The store passes it by the answers that are `running` then, whose bytes are given."""
-        ours = self._store.size + (self._checkpoint.stat().st_size if self._checkpoint.exists() else 0)
+    def _free_memory(self, held: int) -> int:
+        memory = _training_memory(self._plan.gpu) - held
+        if self._device.type == "cuda" and not self._plan.gpu.is_unified:  # others may be using it
+            return min(memory, torch.cuda.mem_get_info()[0])
+        return memory
+
+    def _resident_limit(self, target: Target, running: int) -> int:
+        """Of a store on the GPU, or 0 if it has too little room for one."""
+        if self._plan.gpu.is_host or self._plan.gpu.is_unified:
+            return 0
+        design, memory = self._design, self._free_memory(0)
+        training = needed_bytes(design, CONTEXT, wanted_runs(design, is_host=False), is_host=False)
+        left = memory - max(target.engine_bytes(self._bundle) + running, training) - running - _SPARE_BYTES
+        return min(left, self._plan.store_bytes) if left >= memory * _RESIDENT_SHARE else 0
+
+    def _file_limit(self, running: int) -> int:
+        ours = sum(path.stat().st_size for path in (self._work / "training.bin", self._checkpoint) if path.exists())
         free, fixed = shutil.disk_usage(self._work).free + ours, self._design.parameters * _CHECKPOINT_BYTES + running
         if free < fixed + running:
             raise RecipecError(
                 f"training needs {size(fixed + running)} of disk beside its bundle, and {self._plan.output} has "
                 f"{size(free)}; free some, or give another -o"
             )
-        return min(self._plan.store_bytes, int((free - fixed) * _DISK_SHARE))
+        return min(self._plan.store_bytes, _FILE_BYTES, int((free - fixed) * _DISK_SHARE))
+
+
+def _restore(store: Store, answerer: Answerer) -> None:
+    if lost := list(store.lost):
+        _log.info("computing the taps of %d stored answers again", len(lost))
+        for answer, rows in zip(lost, answerer.recompute(lost), strict=True):
+            store.add(answer, rows)
+
+
+def _release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
 
 
 def _check_output(folder: Path) -> None:
@@ -327,7 +380,7 @@ def _training_memory(gpu: Gpu) -> int:
 
 
 def _fitting(designs: Sequence[Design], gpu: Gpu) -> Design:
-    needs, memory = [needed_bytes(design, CONTEXT, runs=1) for design in designs], _training_memory(gpu)
+    needs, memory = [needed_bytes(design, CONTEXT, 1, gpu.is_host) for design in designs], _training_memory(gpu)
     if needs[-1] > memory:
         raise DeviceError(
             f"training a drafter of {designs[-1].parameters:,} parameters needs {size(needs[-1])}, and the {gpu.name} "

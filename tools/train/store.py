@@ -1,16 +1,15 @@
-"""Answers and their taps, in two files that only grow. Whenever the writer is stopped, whole answers remain."""
+"""Answers and their taps. Whenever the writer is stopped, whole answers remain."""
 
 import json
 import os
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 from pathlib import Path
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-ITEM_BYTES = 2  # bfloat16, which NumPy holds as int16
+ITEM_BYTES = 2  # bfloat16
 
 
 @dataclass(frozen=True)
@@ -20,6 +19,7 @@ class Answer:
     tokens: list[int]
     prompt: int  # how many of them are the prompt's
     greedy: bool
+    earlier: list[int] = field(default_factory=list)  # the prompt's tokens before the window
 
     @property
     def anchors(self) -> int:
@@ -28,27 +28,45 @@ class Answer:
 
 
 class Store:
-    def __init__(self, stem: Path, columns: int) -> None:
-        self._index, self._rows, self._columns = stem.with_suffix(".jsonl"), stem.with_suffix(".bin"), columns
-        for path in (self._index, self._rows):
+    """The tokens are in one file. The rows are in another, or else in `resident` [row, column] on the device.
+
+    A GPU writes rows faster than most disks take them, and computes them again faster still. So answers whose rows are
+    gone are `lost`, and must be added again, in order and before any other. Those past `limit` bytes are dropped.
+    """
+
+    def __init__(self, stem: Path, columns: int, limit: float = torch.inf, resident: Tensor | None = None) -> None:
+        self._index, self._file = stem.with_suffix(".jsonl"), stem.with_suffix(".bin")
+        self._columns, self.resident = columns, resident
+        for path in (self._index, self._file):
             path.touch()
         self.answers: list[Answer] = []
+        self.lost: deque[Answer] = deque()
         self.size = self.anchors = 0  # bytes of rows; of all answers
-        written, listed = self._rows.stat().st_size, 0
+        written, wanted, listed = self._file.stat().st_size if resident is None else 0, 0, 0
         for line in self._index.read_bytes().split(b"\n")[:-1]:
             answer = Answer(**json.loads(line))
-            if self.size + self._bytes(answer) > written:
+            if wanted + self._bytes(answer) <= written:
+                self._count(answer)
+            elif wanted < limit:
+                self.lost.append(answer)
+            else:
                 break
-            self._count(answer)
-            listed += len(line) + 1
+            wanted, listed = wanted + self._bytes(answer), listed + len(line) + 1
         self._cut(listed)
 
-    def add(self, answer: Answer, rows: NDArray[np.int16]) -> None:
+    def add(self, answer: Answer, rows: Tensor) -> None:
         assert rows.shape == (len(answer.tokens) - 1, self._columns)
-        with self._rows.open("ab") as file:
-            file.write(rows.data)
-        with self._index.open("a") as file:
-            file.write(json.dumps(vars(answer)) + "\n")
+        if self.resident is None:
+            with self._file.open("ab") as file:
+                file.write(rows.cpu().view(torch.int16).numpy().data)
+        else:
+            self.resident[self._length : self._length + len(rows)] = rows
+        if self.lost:
+            awaited = self.lost.popleft()
+            assert answer == awaited
+        else:
+            with self._index.open("a") as file:
+                file.write(json.dumps(vars(answer)) + "\n")
         self._count(answer)
 
     def clear(self) -> None:
@@ -56,9 +74,15 @@ class Store:
         self._cut(0)
 
     def rows(self) -> Tensor:
-        """[row, column], mapped, so that they need not fit in memory."""
-        values = torch.from_file(str(self._rows), shared=True, size=self.size // ITEM_BYTES, dtype=torch.bfloat16)
+        """[row, column]. A file's are mapped, so that they need not fit in memory."""
+        if self.resident is not None:
+            return self.resident[: self._length]
+        values = torch.from_file(str(self._file), shared=True, size=self.size // ITEM_BYTES, dtype=torch.bfloat16)
         return values.view(-1, self._columns)
+
+    @property
+    def _length(self) -> int:
+        return self.size // ITEM_BYTES // self._columns
 
     def _bytes(self, answer: Answer) -> int:
         return (len(answer.tokens) - 1) * self._columns * ITEM_BYTES
@@ -70,4 +94,4 @@ class Store:
 
     def _cut(self, listed: int) -> None:
         os.truncate(self._index, listed)
-        os.truncate(self._rows, self.size)
+        os.truncate(self._file, self.size)

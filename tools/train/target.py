@@ -16,9 +16,9 @@ from recipec.compiler.recipe.sources import user_path
 from recipec.ops.matmul.layouts import dequantized
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.devices.host import available_memory
-from recipec.runtime.engine.memory import try_memory
+from recipec.runtime.engine.memory import full_context_needs, graph_bytes, try_memory
 from recipec.schema import records
-from recipec.schema.buffers import PAGE_TOKENS
+from recipec.schema.buffers import PAGE_TOKENS, pages_for
 from recipec.schema.errors import DeviceError, RecipecError
 from recipec.schema.manifest import Entry
 from recipec.tools.gpus import Gpu
@@ -85,6 +85,13 @@ class Target:
             "`recipec check RECIPE --gpu-memory SIZE` finds settings that fit"
         )
 
+    def engine_bytes(self, bundle: Bundle) -> int:
+        """What the engine needs of a GPU to run at its full speed."""
+        serving, sizes = bundle.manifest.serving, bundle.manifest.arenas
+        pages = serving.concurrency * pages_for(min(2 * _USUAL_TOKENS, serving.context))
+        graphs = graph_bytes(((bundle.program(entry), False) for entry in bundle.manifest.catalog), self.gpu)
+        return sum(full_context_needs(bundle.manifest, self.gpu).values()) + pages * sizes["pages"] + graphs
+
     def _fits(self, overrides: Sequence[str], tokens: int) -> bool:
         checked = check_recipe(self.source, overrides, self.gpu.target)
         plan = try_memory(checked, self.gpu.budget(checked) or 0, self.gpu, prefix_cache=False)
@@ -118,7 +125,7 @@ class Ends:
         return Ends(embedding, head, attributes.get("cap"), bundle.manifest.serving.vocabulary)
 
     def capped(self, logits: Tensor) -> Tensor:
-        return self.cap * (logits.float() / self.cap).tanh() if self.cap else logits.float()
+        return self.cap * (logits.float() / self.cap).tanh() if self.cap else logits
 
 
 def _values(

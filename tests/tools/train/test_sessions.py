@@ -2,11 +2,12 @@
 
 import json
 import logging
+import re
 import signal
 import subprocess
 import sys
-from collections import namedtuple
-from contextlib import contextmanager
+from collections import Counter, namedtuple
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from unittest import mock
 
@@ -20,18 +21,21 @@ from benchmarks import own_drafter
 from recipec.runtime.engine.steering import draft_logits
 from recipec.runtime.messages import Sampling
 from recipec.schema.errors import RecipecError
+from recipec.server.text.prompts import Processor
 from recipec.system.locks import locked
 from recipec.tools.bench.workload import read_workload
 from recipec.tools.train import session
+from recipec.tools.train.prompts import Prompts
 from recipec.tools.train.session import WORK_FOLDER, train
 from recipec.tools.train.store import Store
+from recipec.tools.train.target import Target
 from recipec.tools.train.trainer import Trainer
 from tests.support.checkpoints import edit_tensors, tiny_checkpoint
 from tests.support.commands import recipec
 from tests.support.engines import build, generate, started
 from tests.support.reference import reference_model
 from tests.support.server.harness import RECIPEC
-from tests.support.training import plan_of, ticking, write_prompts
+from tests.support.training import CPU, plan_of, ticking, write_prompts
 
 SMALL = {"hidden_size": 32, "intermediate_size": 64, "vocab_size": 270, "max_position_embeddings": 1024}
 POLICY = {"temperature": 0.4, "top_k": 20, "top_p": 0.9}
@@ -146,6 +150,19 @@ def test_the_benchmarks_ranks_retrace_the_engines_rounds(trained, policy):
 
 
 @pytest.mark.slow
+def test_the_benchmark_reports_each_verifier_and_concurrency(trained, monkeypatch, capsys):
+    folder = trained.folder.parent
+    words = [folder, "--recipe", trained.target, "--workload", folder / "prompts.jsonl", "--max-tokens", 10]
+    words += ["--concurrency", 1, 2, "--limit", 2, 4, "--set", "widths=[1, 8]", "--set", "capacities.context=64"]
+    monkeypatch.setattr(sys, "argv", ["own_drafter", *map(str, words)])
+    own_drafter.main()
+    rows = [line.split(" | ") for line in capsys.readouterr().out.splitlines()]
+    counts = {(row[1], row[2], row[5]) for row in rows if row[3:5] == ["adaptive+copy", "all"]}
+    assert counts == {(verifier, *own) for verifier in ("coupling", "rejection") for own in ("12", "24")}
+    assert [len(row) for row in rows[-4:-1]] == [7] * 3
+
+
+@pytest.mark.slow
 def test_from_carries_on_from_a_trained_drafter(tmp_path, trained):
     workload = read_workload(trained.folder.with_name("prompts.jsonl"))
     plan = plan_of(trained.target, tmp_path / "new", ticks=10, context=40, workload=workload)
@@ -159,7 +176,7 @@ def test_a_small_store_is_refilled_and_interrupts_lose_nothing(tmp_path, target,
 
     def stepping(trainer, progress):
         step(trainer, progress)
-        steps.append((trainer.steps, int(next(iter(trainer._optimizer.state.values()))["step"]), progress))
+        steps.append((trainer.steps, int(trainer._optimizer.state()["adam"][0]["step"]), progress))
         sizes.append((plan.output / WORK_FOLDER / "training.bin").stat().st_size)
 
     monkeypatch.setattr(Trainer, "step", stepping)
@@ -184,6 +201,49 @@ def test_a_small_store_is_refilled_and_interrupts_lose_nothing(tmp_path, target,
         max(sizes) <= 2000 + 2 * 16 * row and max(sizes) < sum(len(own.tokens) - 1 for own in stored["training"]) * row
     )
     assert sorted(path.name for path in plan.output.iterdir()) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.slow
+def test_a_store_on_the_device_is_computed_again_on_resuming(tmp_path, target, monkeypatch):
+    seen, trainer_of = [], session._Session._trainer
+
+    def noting(own, ends):
+        seen.append((list(own._store.answers), own._store.rows().clone()))
+        return trainer_of(own, ends)
+
+    monkeypatch.setattr(session._Session, "_resident_limit", lambda *_: 1 << 20)
+    monkeypatch.setattr(session._Session, "_trainer", noting)
+    monkeypatch.setattr("recipec.tools.train.design._WINDOW", 8)  # shorter than most prompts
+    plan = plan_of(target, tmp_path / "drafter", ticks=90, context=64)
+    with pytest.raises(KeyboardInterrupt):
+        train(replace(plan, clock=ticking(interrupt_at=88)))
+    assert not (plan.output / WORK_FOLDER / "training.bin").stat().st_size
+    train(plan)
+    (answers, rows), (again, recomputed) = seen
+    assert answers == again and any(answer.earlier for answer in answers)
+    torch.testing.assert_close(rows, recomputed, rtol=2**-7, atol=2e-4)  # both are rounded
+
+
+@pytest.mark.slow
+def test_the_models_own_prompts_are_questions_and_tasks_on_its_documents(tmp_path, target):
+    bundle, asks = Target.open(str(target), [], CPU).compiled(tmp_path / "bundle", [1], 1), []
+    with closing(Processor(bundle)) as text, started(bundle) as engine:
+        prompts, tokenizer = Prompts(bundle, text, engine.started, None, False, 0, 0), text.optional_tokenizer
+        for number in range(600):
+            asks.append(ask := prompts.take())
+            if ask.then:
+                ask.then(tokenizer.encode(f" text {number}. And", add_special_tokens=False))
+        answered = {
+            use: [tokenizer.decode(ask.prompt) for ask in asks if ask.use == use and not ask.then]
+            for use in ("training", "held_out")
+        }
+    assert not set(answered["training"]) & set(answered["held_out"]) and len(answered["held_out"]) > 20
+    assert all(re.search(r"text \d+\.", prompt) and "{text}" not in prompt for prompt in answered["training"])
+    assert any(re.search(r"Summarize.*text \d+\.(?! And)", prompt, re.DOTALL) for prompt in answered["training"])
+    temperatures = Counter(round(ask.sampling.temperature, 2) for ask in asks if ask.use == "training" and not ask.then)
+    assert [temperatures[own] / temperatures.total() for own in (0, 0.3, 0.4)] == pytest.approx(
+        [1 / 4, 1 / 4, 1 / 2], 0.05
+    )
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from recipec.runtime.messages import Sampling
 from recipec.tools.gpus import Gpu
 from recipec.tools.train.generation import Answerer
 from recipec.tools.train.prompts import Ask
+from recipec.tools.train.taps import shown_buffers
 from recipec.tools.train.target import Ends, Target
 from tests.support import FULL, gemma
 from tests.support.checkpoints import tiny_checkpoint
@@ -38,8 +39,13 @@ TARGETS = {
 }
 
 
+def answerer_of(engine):
+    columns = sum(own.shape[1] for own in shown_buffers(engine, engine.catalog.rounds[1][1]))
+    return Answerer(engine, REACH, columns, torch.device("cpu" if engine.device.is_host else "cuda"))
+
+
 def answered(engine, prompts, tokens):
-    answerer, finished = Answerer(engine, REACH), []
+    answerer, finished = answerer_of(engine), []
     for seed, prompt in enumerate(prompts):
         answerer.send(Ask(tuple(prompt), Sampling(max_tokens=tokens + seed, seed=seed, ignore_eos=True), "training"))
     while answerer.open:
@@ -49,7 +55,7 @@ def answered(engine, prompts, tokens):
 
 
 def as_floats(rows):
-    return torch.from_numpy(rows).view(torch.bfloat16).float()
+    return rows.float().cpu()
 
 
 @pytest.mark.slow(but=["llama"])
@@ -62,14 +68,16 @@ def test_rows_hold_the_taps_and_lead_to_the_logits(tmp_path, name):
     lengths = [1, 60, 58, 500, 9] if name == "llama" else [60, 90, 1]  # 500 takes two chunks beside the rounds
     with started(bundle, prefix_cache=False) as engine:
         finished = answered(engine, [chance.choices(range(3, 200), k=length) for length in lengths], tokens=12)
+        recomputed = list(answerer_of(engine).recompute([own.answer for own in finished]))
 
-    for own in finished:
+    for own, again in zip(finished, recomputed, strict=True):
         first, hidden = max(0, len(own.ask.prompt) - REACH), ends.head.shape[1]
         assert own.answer.tokens == [*own.ask.prompt, *own.output][first:]
         with torch.no_grad():
             expected = model(torch.tensor([[*own.ask.prompt, *own.output[:-1]]]), output_hidden_states=True)
         states = torch.cat([expected.hidden_states[tap] for tap in (*TAPS, -1)], dim=2)[0, first:]
         torch.testing.assert_close(as_floats(own.rows), states, **ROUNDING)
+        torch.testing.assert_close(as_floats(again), states, **ROUNDING)
         logits = ends.capped(states[:, -hidden:] @ ends.head.T)
         torch.testing.assert_close(logits, expected.logits[0, first:], atol=2e-4, rtol=0)
 
