@@ -1,17 +1,21 @@
-"""Trains a drafter, and then measures it with `recipec bench` on prompts that training never saw.
+"""Trains a drafter, and then measures it with the arms of `recipec bench` on prompts that training never saw.
 
     python -m benchmarks.own_drafter FOLDER --workload public.jsonl
 
-FOLDER keeps the drafter, the bundle and bench's records, and a second run trains no further. Sampling is measured both
-by coupling and by rejection. From the coupled runs it also works out what a token tree of 16 rows would accept.
+FOLDER keeps the drafter, the bundle and bench's records and tables, and a second run trains no further. Sampling is
+measured by coupling and, for adaptive depth, by rejection. From the coupled runs it also works out what a token tree of
+16 rows would accept.
 """
 
 import argparse
+import gc
 import json
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,16 +23,26 @@ import numpy as np
 import torch
 
 import recipec
-from benchmarks.engines import open_engine
 from recipec.ops.sampling import noise
+from recipec.runtime.bundle import Bundle
 from recipec.runtime.engine.core import Engine
 from recipec.runtime.engine.job import philox_key
 from recipec.runtime.engine.steering import draft_logits
-from recipec.runtime.messages import Sampling
+from recipec.runtime.messages import Options, Sampling
+from recipec.schema.manifest import Entry
+from recipec.schema.program import Program
 from recipec.schema.records import MAX_WIDTH, Stream
-from recipec.tools.bench.summary import ends_in_a_loop
-from recipec.tools.fitting import Setting
+from recipec.server.text.prompts import Processor
+from recipec.tools.bench.arms import BenchEngine
+from recipec.tools.bench.passes import Runner
+from recipec.tools.bench.requests import Preparer
+from recipec.tools.bench.session import Plan, new_record
+from recipec.tools.bench.summary import ends_in_a_loop, summarize
+from recipec.tools.bench.table import table_of
+from recipec.tools.bench.verdict import verdicts
+from recipec.tools.bench.workload import frozen_workload, read_workload
 from recipec.tools.train.acceptance import filtered
+from recipec.tools.train.session import recipe_settings
 
 DRAFTS = 7  # of a trained drafter
 CHAIN = {(0,) * depth for depth in range(1, DRAFTS + 1)}
@@ -37,8 +51,38 @@ Record = dict[str, Any]  # as `bench --json` writes it
 Ranks = tuple[int, ...]  # of the target's next tokens among the drafter's choices, each after the one before
 
 
+@dataclass(frozen=True)
+class CachingBundle(Bundle):
+    """A probe asks for its program again, whose checks take longer than its round."""
+
+    programs: dict[Entry, Program] = field(default_factory=dict)
+
+    def program(self, entry: Entry) -> Program:
+        if entry not in self.programs:
+            self.programs[entry] = super().program(entry)
+        return self.programs[entry]
+
+
 def command(*words: object) -> None:
     subprocess.run([sys.executable, "-m", "recipec", *map(str, words)], check=True, stdout=sys.stderr)
+
+
+def measured(engine: BenchEngine, text: Processor, plan: Plan, folder: Path) -> Record:
+    """Bench's passes, without its probes. Under rejection each arm writes other texts, so no fixed depth is best."""
+    record, [concurrency] = new_record(engine.bundle, plan), plan.concurrencies
+    record.arms = [arm for arm in record.arms if plan.seeded or not arm.is_fixed]
+    record.engine = asdict(engine.started) | {"memory": engine.memory.by_kind}
+    preparer = Preparer(engine.bundle, text, engine.started, False, plan.max_tokens)
+    runner = Runner(dict.fromkeys(record.arms, engine), preparer, record)
+    runner.warm_up(threads := runner.freeze(plan.workload.conversations))
+    gc.disable()  # a full collection takes as long as a tenth of a pass
+    for sampling in record.samplings:
+        runner.compare(threads, sampling, concurrency, repeat=0)
+    gc.enable()
+    rows, stem = summarize(record), folder / f"{'coupling' if plan.seeded else 'rejection'}-{concurrency}"
+    stem.with_suffix(".txt").write_text(table_of(record, rows, verdicts(record)) + "\n")
+    stem.with_suffix(".json").write_text(data := json.dumps({"summary": rows} | vars(record), default=vars))
+    return dict(json.loads(data))
 
 
 def answers(record: Record, sampling: str, concurrency: int, arm: str) -> list[dict[str, Any]]:
@@ -68,22 +112,27 @@ def speed_rows(record: Record) -> Iterator[tuple[object, ...]]:
             best, speed = max([("ordinary", ordinary), *fixed.items()], key=lambda pair: pair[1])
             for arm in (arm for arm, own in kept.items() if own and arm.startswith("adaptive")):
                 own, per_round = decoding(kept[arm])
-                figures = (f"{value:.2f}" for value in (per_round, own / ordinary, own / speed))
-                yield sampling, verifier, concurrency, arm, label, len(kept[arm]), *figures, best
+                figures = (f"{value:.2f}" for value in (per_round, own / ordinary))
+                against = (f"{own / speed:.3f}", best) if record["seeded"] else ("-", "-")
+                yield sampling, verifier, concurrency, arm, label, len(kept[arm]), *figures, *against
 
 
 def ranks_of(engine: Engine, prompt: list[int], output: list[int], sampling: Sampling) -> list[Ranks]:
     """For a round from each token of the output. Under coupling the drafter's choices are ordered with the noise."""
-    ids, key = np.arange(engine.started.vocabulary), philox_key(sampling.seed, sampling.choice)
+    ids = np.flatnonzero(draft_logits(engine, prompt + output[:1], [])[0] > -np.inf)  # those that it has
+    columns, key = (
+        {token: column for column, token in enumerate(ids.tolist())},
+        philox_key(sampling.seed, sampling.choice),
+    )
     places = range(len(output) if sampling.temperature else 0)
     gumbel = [noise.gumbel(noise.philox(key, ids, (place, Stream.TARGET, 0))) for place in places]
     ranks = []
     for first in range(1, len(output)):
         following = output[first : first + DRAFTS]
-        scores = draft_logits(engine, prompt + output[:first], following[:-1])
+        scores = draft_logits(engine, prompt + output[:first], following[:-1])[:, ids]
         if sampling.temperature:
             scores = filtered(torch.from_numpy(scores), sampling).log().numpy() + gumbel[first : first + DRAFTS]
-        own = scores[range(len(following)), following]
+        own = np.array([row[columns[x]] if x in columns else -np.inf for row, x in zip(scores, following, strict=True)])
         ranks.append(tuple(np.where(own > -np.inf, (scores > own[:, None]).sum(1), len(ids)).tolist()))
     return ranks
 
@@ -124,52 +173,61 @@ def tree_row(engine: Engine, record: Record, sampling: str, most: int) -> tuple[
     return sampling, len(seen), second, *(f"{value:.2f}" for value in figures)
 
 
-def show(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("|", " | ".join(map(str, row)), "|")
-    print(flush=True)
+def show(rows: Iterable[Sequence[object]]) -> None:
+    for row in rows:
+        print("|", " | ".join(map(str, row)), "|", flush=True)
+
+
+def show_header(*names: str) -> None:
+    show([names, ["---"] * len(names)])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--recipe", default="smollm2", help="or a checkpoint folder")
-    parser.add_argument("--workload", help="to measure on; by default bench's own")
+    parser.add_argument("--workload", type=Path, help="to measure on; by default bench's own")
     parser.add_argument("--prompts", help="to train on; by default the model writes its own")
     parser.add_argument("--minutes", default=6, help="of generating and training")
     parser.add_argument("--concurrency", type=int, nargs="+", default=[1, 4, 16])
-    parser.add_argument("--limit", default=36, help="requests")
-    parser.add_argument("--max-tokens", default=192)
+    parser.add_argument("--limit", type=int, nargs="+", default=[36, 48, 192], help="requests, for each concurrency")
+    parser.add_argument("--max-tokens", type=int, default=192)
     parser.add_argument("--probed", type=int, default=12, help="answers from which the tree is worked out")
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="of the recipe")
     given = parser.parse_args()
+    if len(given.limit) != len(given.concurrency):
+        parser.error("give one --limit for each --concurrency")
 
     drafter = given.folder.resolve() / "drafter"
     if not (drafter / "config.json").exists():
         flags = [f"--set={own}" for own in given.set] + ([f"--prompts={given.prompts}"] if given.prompts else [])
         command("train", given.recipe, "-o", drafter, "--minutes", given.minutes, *flags)
-    overrides = [
-        Setting("drafter.checkpoint", str(drafter)).override,
-        f"capacities.concurrency={max(given.concurrency)}",
+    overrides = [own.override for own in recipe_settings(drafter)] + [
+        f"capacities.concurrency={max(given.concurrency)}"
     ]
-    bundle = recipec.compile(given.recipe, given.folder / "bundle", overrides=overrides + given.set)
-
-    flags = [f"--limit={given.limit}", f"--max-tokens={given.max_tokens}", "--no-history-drafts"]
-    flags += [f"--concurrency={own}" for own in given.concurrency]
-    flags += [f"--workload={given.workload}"] if given.workload else []
-    files = [given.folder / f"{name}.json" for name in ("coupling", "rejection")]
-    command("bench", bundle, *flags, "--json", files[0])
-    coupled = json.loads(files[0].read_text())
-    temperature = next(iter(coupled["samplings"].values()))["temperature"] or 1
-    command("bench", bundle, *flags, "--unseeded", "--temperature", temperature, "--json", files[1])
+    bundle = CachingBundle.open(recipec.compile(given.recipe, given.folder / "bundle", overrides=overrides + given.set))
+    workload = read_workload(given.workload) if given.workload else frozen_workload()
+    options = Options(gpu_memory=0.4, remember=False)
+    plans = [
+        Plan(workload.limited(limit), options, [concurrency], None, given.max_tokens, 1, True, None)
+        for concurrency, limit in zip(given.concurrency, given.limit, strict=True)
+    ]
+    temperature = bundle.manifest.serving.sampling_defaults.get("temperature") or 1
+    plans += [replace(plan, temperature=temperature, seeded=False) for plan in plans]
 
     header = "sampling", "verifier", "concurrency", "arm", "answers", "count", "tokens to a round", "/ ordinary"
-    rows = [row for record in (coupled, json.loads(files[1].read_text())) for row in speed_rows(record)]
-    show([*header, "/ best fixed", "which is"], rows)
-    with open_engine(bundle, prefix_cache=True, gpu_memory=None) as engine:
-        rows = [tree_row(engine, coupled, sampling, given.probed) for sampling in coupled["samplings"]]
+    show_header(*header, "/ best fixed", "which is")
+    with closing(Processor(bundle)) as text, closing(BenchEngine(bundle, options)) as engine:
+        records = []
+        for plan in plans:
+            records.append(measured(engine, text, plan, given.folder))
+            show(speed_rows(records[-1]))
+    print()
+    with closing(Engine(bundle, options)) as plain:
+        rows = [tree_row(plain, records[0], sampling, given.probed) for sampling in records[0]["samplings"]]
     header = "sampling", "answers with no loop", "second choice at the first rejection", "tokens to a round in bench"
-    show([*header, "as a chain", "as a tree of 16 rows", "tree / chain, were rows free"], rows)
+    show_header(*header, "as a chain", "as a tree of 16 rows", "tree / chain, were rows free")
+    show(rows)
 
 
 if __name__ == "__main__":
