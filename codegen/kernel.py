@@ -8,7 +8,7 @@ import functools
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -31,6 +31,8 @@ _MACRO_FILES = {"c": "common", "hc": "hyperconnections"} | {
         "pipeline",
         "fragments",
         "threads",
+        "warpgroups",
+        "fp8_inputs",
         "kv",
         "rope",
         "latent_rope",
@@ -56,6 +58,7 @@ class KernelSource:
     wgmma: bool = True  # whether Triton may use it or tcgen05, which take the right operand from shared memory alone
     spread: bool = False  # see `schema.manifest.Kernel`
     own_shared_bytes: int = 0  # that it lays out itself, after Triton's: see `threads.j2`
+    lends_shared: bool = False  # or else from the start, where Triton has its own before and after
 
     @functools.cached_property
     def name(self) -> str:
@@ -118,5 +121,6 @@ def render(
     body = _TEMPLATES.get_template(f"{template}.j2").make_module(context)
     text = _TEMPLATES.get_template("kernel.j2").render(context, body=body) if language == "triton" else str(body)
     text = re.sub(r"(?m)^ +\n", "", text)  # where a macro had nothing to add
-    own = int(context.get("own_shared_bytes", 0))
-    return KernelSource(template, text, signature, warps, stages, contract, language, own_shared_bytes=own)
+    own, lends = int(context.get("own_shared_bytes", 0)), bool(context.get("lends_shared"))
+    source = KernelSource(template, text, signature, warps, stages, contract, language)
+    return replace(source, own_shared_bytes=own, lends_shared=lends)

@@ -30,7 +30,7 @@ def _plain_tiles(rows: int) -> list[MatmulTile]:
 def _left_tiles(matmul: Matmul, default: MatmulTile) -> list[MatmulTile]:
     if default.rows >= tiles.TALL_ROWS:
         heights = sorted({max(tiles.TALL_ROWS, default.rows // 2), default.rows, min(256, 2 * default.rows)})
-        shapes = itertools.product(heights, [64, 128], [default.depth], [4, 8], [2, 3, 4])
+        shapes = itertools.product(heights, [64, 128], [default.depth], [4, 8], [2, 3, 4, 5])
         return [MatmulTile(*shape) for shape in shapes if shape[0] * shape[1] / shape[3] <= 4096]
     stages = [2, 3, 4] if matmul.pipelined else [3, 4, 6]
     shapes = itertools.product([default.rows], [16, 32, 64, 128], [128, 256, 512], [1, 2, 4, 8], stages)

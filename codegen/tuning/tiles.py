@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from recipec.codegen.kernel import power_of_two
@@ -38,6 +39,16 @@ class MatmulTile:
     spread: int = 0  # 1: its blocks are held to an even share of each multiprocessor
 
 
+# The speed of a multiprocessor with each tall tile, or with each of so many rows and columns, as on an H100.
+_PLAIN_TILES = {
+    MatmulTile(128, 256, 64, warps=8, stages=4): 1.0,
+    MatmulTile(128, 128, 64, warps=8, stages=5): 0.9,
+    MatmulTile(64, 128, 64, warps=4, stages=4): 0.65,
+    MatmulTile(64, 64, 128, warps=4, stages=4): 0.45,
+}
+_QUANTIZED_SPEEDS = {(256, 128): 1.0, (128, 128): 0.85, (64, 128): 0.6, (64, 64): 0.45}
+
+
 @dataclass(frozen=True)
 class Matmul:
     """What a matmul's tile is chosen by."""
@@ -50,6 +61,8 @@ class Matmul:
     picks: int = 1  # experts to a row
     grouped: bool = False  # its pairs come sorted by expert
     aligned: bool = True  # its activations are bfloat16, and `cp.async` can copy the rows of all that it reads
+    whole_rows: bool = True  # it reads all of each row of x, and no padding
+    in_fp8: bool = False  # its inputs are rounded to E4M3
 
     @property
     def quantized(self) -> bool:
@@ -75,9 +88,8 @@ class Matmul:
         fewest_rows = 8 if sliced else 1 if self.weight_left else 16
         size = f"{max(fewest_rows, power_of_two(self.rows))}x{self.outputs}x{self.inputs}"
         experts = f" {self.picks}/{self.experts}{' grouped' * self.grouped}" if self.experts else ""
-        return (
-            size + (f" {self.layout}" if self.quantized else " sliced" * sliced) + " aligned" * self.pipelined + experts
-        )
+        kind = f" {self.layout}" if self.quantized else " sliced" * sliced
+        return size + kind + " aligned" * self.pipelined + " in fp8" * self.in_fp8 + experts
 
     @property
     def slices(self) -> int:
@@ -87,7 +99,7 @@ class Matmul:
         """
         most_outputs, fewest_inputs = _NARROW_QUANTIZED if self.quantized else _NARROW_PLAIN
         brief = self.outputs <= self.inputs and self.outputs * self.inputs <= _BRIEF_ELEMENTS
-        if self.experts or (self.outputs > most_outputs and not brief) or self.inputs < fewest_inputs:
+        if self.experts or self.in_fp8 or (self.outputs > most_outputs and not brief) or self.inputs < fewest_inputs:
             return 1
         return next((count for count in (4, 2) if self.inputs % (count * SCALED_DEPTH) == 0), 1)
 
@@ -103,6 +115,19 @@ class Matmul:
 
     def pipelines(self, tile: MatmulTile) -> bool:
         return self.pipelined and tile.rows < TALL_ROWS
+
+    def has_warpgroup_loop(self, target: str) -> bool:
+        """Whether its tall tiles can take the loop of `warpgroups.j2`."""
+        regular = self.aligned and self.whole_rows and self.inputs % SCALED_DEPTH == 0
+        return target == "sm_90" and self.quantized and regular and not self.experts
+
+    def by_warpgroups(self, tile: MatmulTile, target: str) -> bool:
+        return self.has_warpgroup_loop(target) and tile.rows >= TALL_ROWS and tile.columns == 16 * tile.warps
+
+    def warpgroup_stage_bytes(self, tile: MatmulTile) -> int:
+        """The scales come two words to a row at a time."""
+        weight = self.code_bytes(tile.depth) + 16 * -(-self.scale_bytes(tile.depth) // 8)
+        return tile.rows * tile.depth * (1 if self.in_fp8 else 2) + tile.columns * weight
 
     def code_bytes(self, columns: int) -> int:
         """Of so many columns of one of the weight's rows."""
@@ -134,10 +159,13 @@ class Matmul:
         if self.pipelines(tile):
             weight = tile.columns * (self.code_bytes(tile.depth) + self.scale_bytes(tile.depth))
             return self.slices * (-(-weight // LINE_BYTES) * LINE_BYTES + self.x_bytes(tile))
-        return int(self.abreast(tile) * tile.depth * (2 * tile.rows + tile.columns * LAYOUTS[self.layout].bits / 8))
+        x_bytes = tile.rows * (1 if self.in_fp8 else 2)
+        return int(self.abreast(tile) * tile.depth * (x_bytes + tile.columns * LAYOUTS[self.layout].bits / 8))
 
     def fits(self, tile: MatmulTile, target: str) -> bool:
         """A kernel holds every stage with wgmma, and one fewer without."""
+        if self.by_warpgroups(tile, target):
+            return tile.stages > 1 and tile.stages * self.warpgroup_stage_bytes(tile) < SHARED_KIB[target] * 1024
         if self.pipelines(tile):
             return tile.stages * self.stage_bytes(tile) + 2 * _EPILOGUE_BYTES <= SHARED_KIB[target] * 1024
         return (tile.stages - (tile.rows < TALL_ROWS)) * self.stage_bytes(tile) <= SHARED_KIB[target] * 1024
@@ -146,6 +174,8 @@ class Matmul:
         """Whether the tile keeps the order over K."""
         if not self.weight_left:
             return True
+        if self.in_fp8 and tile.rows < TALL_ROWS:  # wgmma and mma.sync round such sums differently
+            return False
         if self.pipelines(tile):
             warp_columns = tile.columns * self.slices / tile.warps
             return tile.depth % SCALED_DEPTH == 0 and tile.stages > 1 and 16 <= warp_columns <= tile.columns
@@ -172,7 +202,10 @@ def matmul_tile(target: str, dtype: DType, matmul: Matmul) -> MatmulTile:
         return measured
     if matmul.weight_left:
         return _fitted(target, matmul, (_expert_tile if matmul.experts else _left_tile)(matmul, target))
-    tile = _many_row_tile(rows, outputs, sms) if rows > 64 else _few_row_tile(rows, outputs, sms)
+    if rows > TALL_ROWS:
+        tile = _quickest(matmul, _PLAIN_TILES, sms)
+    else:
+        tile = _one_row_of_tiles(outputs, sms) if rows > 32 else _few_row_tile(rows, outputs, sms)
     tile = replace(tile, depth=min(tile.depth, max(16, power_of_two(inputs))))
     while tile.stages * matmul.stage_bytes(tile) > SHARED_KIB[target] * 1024:
         tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, depth=tile.depth // 2)
@@ -203,26 +236,45 @@ def _few_row_tile(rows: int, outputs: int, sms: int) -> MatmulTile:
     return MatmulTile(tile_rows, columns, depth, warps=2 if tile_rows * columns == 256 else 4, stages=5, prefetch=1024)
 
 
-def _many_row_tile(rows: int, outputs: int, sms: int) -> MatmulTile:
-    """Bound by arithmetic: the largest tile that still gives every multiprocessor a block."""
-    for tile in (MatmulTile(128, 256, 64, 8, 3), MatmulTile(128, 128, 64, 8, 4), MatmulTile(64, 128, 64, 4, 4)):
-        if -(-rows // tile.rows) * -(-outputs // tile.columns) >= 0.9 * sms:
-            return tile
-    return MatmulTile(64, 64, 128, warps=4, stages=4)
+def _one_row_of_tiles(outputs: int, sms: int) -> MatmulTile:
+    """Bound by memory, so a narrow matmul gets one wave, and every block as many bytes on their way as fit."""
+    columns = min(64, max(16, power_of_two(-(-outputs // sms))))
+    return MatmulTile(TALL_ROWS, columns, 128 if columns == 64 else 256, warps=4, stages=6, prefetch=1024)
+
+
+def _quickest(matmul: Matmul, speeds: Mapping[MatmulTile, float], sms: int) -> MatmulTile:
+    """Bound by arithmetic: a large tile is more efficient, and a small one leaves less of its last wave idle."""
+
+    def cost(tile: MatmulTile) -> float:
+        return -(-_blocks(matmul, tile.rows, tile.columns) // sms) * tile.rows * tile.columns / speeds[tile]
+
+    return min(speeds, key=cost)
 
 
 def _left_tile(matmul: Matmul, target: str) -> MatmulTile:
     rows, sms = matmul.rows, MULTIPROCESSORS[target]
-    sums = 1 + (matmul.slices > 1) + matmul.partial_sums  # that a tall tile keeps in registers
-    tallest = TALL_ROWS if matmul.integer else 256 // sums
-    for tile_rows, columns in ((256, 128), (128, 128), (64, 128), (64, 64)):
-        enough = _blocks(matmul, tile_rows, columns) >= 0.9 * sms
-        if 2 * rows > tile_rows and tile_rows <= tallest and (enough or (columns == 64 and rows > 128)):
-            return _tall_tile(matmul, tile_rows, columns)
+    if matmul.in_fp8 or rows > 128 or (rows > 32 and _blocks(matmul, 64, 64) >= 0.9 * sms):
+        return _quickest(matmul, _tall_speeds(matmul, target), sms)
     tile_rows = min(32, power_of_two(rows))
     if matmul.pipelined:
         return _pipelined_tile(matmul, tile_rows, target)
     return _short_tile(matmul, tile_rows, 32) if matmul.quantized else _sliced_plain_tile(matmul, tile_rows, sms)
+
+
+def _tall_speeds(matmul: Matmul, target: str) -> Mapping[MatmulTile, float]:
+    if matmul.has_warpgroup_loop(target):
+        return {_warpgroup_tile(matmul, *size): speed for size, speed in _QUANTIZED_SPEEDS.items()}
+    if not matmul.quantized:  # the total of its slices takes half of the registers
+        return {tile: speed for tile, speed in _PLAIN_TILES.items() if tile.columns <= 128}
+    sums = 1 + (matmul.slices > 1) + max(matmul.partial_sums, matmul.in_fp8)  # that a tile keeps in registers
+    tallest = TALL_ROWS if matmul.integer else 256 // sums
+    return {_tall_tile(matmul, *size): speed for size, speed in _QUANTIZED_SPEEDS.items() if size[0] <= tallest}
+
+
+def _warpgroup_tile(matmul: Matmul, rows: int, columns: int) -> MatmulTile:
+    """The tallest leaves shared memory to the total of its slices, unless its loop would then wait for copies."""
+    stages = 2 if rows == 256 and matmul.slices > 1 and not matmul.partial_sums else 4
+    return MatmulTile(rows, columns, SCALED_DEPTH, columns // 16, stages)
 
 
 def _sliced_plain_tile(matmul: Matmul, most_rows: int, sms: int) -> MatmulTile:
@@ -287,7 +339,7 @@ def _blocks(matmul: Matmul, rows: int, columns: int) -> int:
 
 def _fitted(target: str, matmul: Matmul, tile: MatmulTile) -> MatmulTile:
     while not matmul.fits(tile, target):
-        if tile.stages > (2 if matmul.pipelines(tile) else 3):
+        if tile.stages > (2 if matmul.pipelines(tile) or matmul.by_warpgroups(tile, target) else 3):
             tile = replace(tile, stages=tile.stages - 1)
         elif tile.depth > (SCALED_DEPTH if matmul.quantized or matmul.pipelines(tile) else 32):
             tile = replace(tile, depth=tile.depth // 2)

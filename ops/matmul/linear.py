@@ -5,7 +5,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from recipec.ops.matmul import blas, fused, layouts
+from recipec.ops.matmul import blas, fp8_inputs, fused, layouts
 from recipec.ops.registry import In, MaybeIn, Out, op, op_with
 from recipec.schema.layouts import LAYOUTS
 
@@ -26,6 +26,7 @@ def linear(
     layout: str = "plain",
     first_column: int = 0,
     sections: int = 1,
+    in_fp8: bool = False,
     **folded: Any,
 ) -> None:
     """x @ weight.T, with what is `folded` in from `ops.matmul.fused`, in float32 and rounded once.
@@ -33,13 +34,15 @@ def linear(
     A segment of a matrix fills the columns of `out` from `first_column` on, and takes its part of `bias` from there.
 
     With `sections`, each equal share of the weight's rows multiplies its own share of `x`. Nothing is folded into that.
+
+    With `in_fp8`, which takes a weight of E4M3 codes, both operands are first rounded as `fp8_inputs` says.
     """
     live, step = int(count), len(weight) // sections
     if not live:
         return
-    inputs = x[:live].float()
+    inputs = fp8_inputs.rounded_rows(x[:live].float()) if in_fp8 else x[:live].float()
     parts = [
-        multiplied(part, layout, weight, scales, factors, order, range(index * step, (index + 1) * step))
+        multiplied(part, layout, weight, scales, factors, order, range(index * step, (index + 1) * step), in_fp8)
         for index, part in enumerate(inputs.chunk(sections, dim=1) if sections > 1 else [inputs])
     ]
     y = torch.cat(parts, dim=1) if sections > 1 else parts[0]
@@ -67,6 +70,7 @@ def multiplied(
     factors: torch.Tensor | None,
     order: torch.Tensor | None,
     rows: range,
+    in_fp8: bool = False,
 ) -> torch.Tensor:
     """x times the transpose of these rows of a matrix, in float32."""
     if layout == "plain":
@@ -76,7 +80,13 @@ def multiplied(
     x = F.pad(x, (0, weight.shape[1] * LAYOUTS[layout].item_columns - x.shape[1]))
     part_rows = max(blas.PARTS, _DEQUANTIZE_ELEMENTS // x.shape[1] // blas.PARTS * blas.PARTS)
     parts = torch.split(torch.arange(rows.start, rows.stop), part_rows)
-    return torch.cat([_matmul(x, layouts.dequantized(layout, weight, scales, factors, part)) for part in parts], dim=1)
+
+    def values(part: torch.Tensor) -> torch.Tensor:
+        exact = layouts.dequantized(layout, weight, scales, factors, part)
+        shares_scales = in_fp8 and layout == "mxfp8"
+        return fp8_inputs.rounded_blocks(exact, scales[part]) if shares_scales and scales is not None else exact
+
+    return torch.cat([_matmul(x, values(part)) for part in parts], dim=1)
 
 
 def _matmul(x: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:

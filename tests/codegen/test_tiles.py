@@ -28,7 +28,8 @@ def test_any_shape_gets_a_tile_that_fits_and_keeps_its_bits(target):
         inputs = draw.choice([INT4_BLOCK if layout.integer else 64, 256, 512]) * draw.randint(1, 48)
         experts = draw.choice([(), (), (32, 4, False), (256, 8, False), (256, 8, True)])
         matmul = Matmul(draw.choice(ROWS), 64 * int(2 ** draw.uniform(0, 12)), inputs, layout.name, *experts)
-        matmul = replace(matmul, aligned=draw.random() < 0.8)
+        matmul = replace(matmul, aligned=draw.random() < 0.8, whole_rows=draw.random() < 0.8)
+        matmul = replace(matmul, in_fp8=layout.code == "e4m3" and not experts and draw.random() < 0.5)
         tile = tiles.matmul_tile(target, "bfloat16", matmul)
         assert matmul.fits(tile, target) and matmul.suits(tile), (matmul, tile)
 
@@ -52,4 +53,5 @@ def test_the_blocks_of_a_pipelined_matmul_all_fit_an_h100_at_once(layout, rows):
 def test_a_prompt_takes_larger_tiles_where_fewer_fill_the_gpu():
     prompt = Matmul(512, 5120, 5120)
     assert blocks("sm_121", prompt) < blocks("sm_120", prompt)  # they have the same shared memory
-    assert all(blocks(target, prompt) >= 0.9 * count for target, count in MULTIPROCESSORS.items())
+    for target, count in MULTIPROCESSORS.items():
+        assert blocks(target, prompt) / count / math.ceil(blocks(target, prompt) / count) > 0.5, target  # of its waves

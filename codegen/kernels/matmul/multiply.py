@@ -7,10 +7,11 @@ from dataclasses import replace
 from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.kernels.matmul.matrices import layout_of, matrix_constants, matrix_shape
 from recipec.codegen.kernels.matmul.pipeline import pipeline_constants
+from recipec.codegen.kernels.matmul.warpgroups import warpgroup_constants
 from recipec.codegen.site import Site, blocks, has_pdl
 from recipec.codegen.tuning import tiles
 from recipec.codegen.tuning.tiles import Matmul, MatmulTile
-from recipec.ops.matmul import fused
+from recipec.ops.matmul import fp8_inputs, fused
 from recipec.schema.buffers import ITEM_BYTES, Buffer
 from recipec.schema.errors import RecipeError
 from recipec.schema.layouts import LAYOUTS, tile_height
@@ -19,6 +20,7 @@ from recipec.schema.targets import capability
 
 _ORDER_ROWS = 32
 _GATHER_COLUMNS = 1024
+_LEAST_PIECE = 2048  # columns of a row that is rounded: 16 to a thread
 _WARP_GROUP_MMA = (9, 10)  # the major capabilities whose tall tiles do not use mma.sync
 # Columns of x that a thread of a quad loads together. Fewer would split a sector between two requests to L2, and more
 # would meet in a bank of shared memory.
@@ -39,7 +41,9 @@ def matmul_of(op: Op, buffers: Mapping[str, Buffer]) -> Matmul:
     aligned = x.dtype == "bfloat16" and inputs % 32 == x.shape[1] // int(op.attributes.get("sections", 1)) % 8 == 0
     aligned &= not scales or scales.shape[1] * ITEM_BYTES[scales.dtype] % 4 == 0
     if "chosen" not in buffers:
-        return Matmul(site["x"][0], rows, inputs, layout, aligned=aligned)
+        whole = "sections" not in op.attributes and (x.shape[1] == inputs or "order" in buffers)
+        in_fp8 = bool(op.attributes.get("in_fp8"))
+        return Matmul(site["x"][0], rows, inputs, layout, aligned=aligned, whole_rows=whole, in_fp8=in_fp8)
     (capacity, picks), experts = site["chosen"], int(op.attributes["experts"])
     return Matmul(capacity, rows // experts, inputs, layout, experts, picks, "members" in buffers, aligned)
 
@@ -70,7 +74,7 @@ def launch_matmul(
 ) -> None:
     """Launches the template that is named after the op. Before the PDL wait, it reads `early` and the loop's inputs.
 
-    A tall tile of a quantized weight gets a launch before it that orders its inputs.
+    A tall tile of a quantized weight gets a launch before it that orders its inputs, or rounds them.
     """
     dtype, layout, tall = site.buffers["x"].dtype, LAYOUTS[shape.layout], tile.rows >= tiles.TALL_ROWS
     wgmma = tall and dtype != "float32" and capability(site.target) // 10 in _WARP_GROUP_MMA
@@ -84,6 +88,7 @@ def launch_matmul(
         "inputs": inputs,
         "padded_inputs": shape.inputs,
         "integer": layout.integer,
+        "in_fp8": shape.in_fp8,
         "inputs_per_row": input_rows // shape.rows,
         "overlaps": overlaps,
         "x_policy": ', cache_modifier=".cg"' if overlaps else "",
@@ -94,7 +99,9 @@ def launch_matmul(
     }
     if layout.integer:
         constants |= _integer_constants(site, shape)
-    if "order" in site:
+    if shape.in_fp8:
+        _round_inputs(site, shape, constants)
+    elif "order" in site:
         gathered = input_rows if shape.experts == 0 else shape.rows * shape.picks
         site.reserve("ordered", (gathered, shape.inputs), dtype)
         grid_of_rows = [gathered, blocks(shape.inputs, _GATHER_COLUMNS)]
@@ -105,12 +112,14 @@ def launch_matmul(
         site.reserve("ordered", (input_rows, steps * tiles.SCALED_DEPTH), dtype)
         ordering = _step_constants(shape, replace(tile, rows=_ORDER_ROWS), 1, regrouped)
         site.launch("order_inputs", [blocks(input_rows, _ORDER_ROWS), steps], constants, ordering)
+    by_warpgroups = shape.by_warpgroups(tile, site.target)
     in_loop = site.given("x", "scales", "factors") if overlaps else site.given("scales") * shape.pipelines(tile)
     site.launch(
         site.op.name,
         grid,
         constants,
         pipeline_constants(site, shape, tile) if shape.pipelines(tile) else {"pipelined": False},
+        warpgroup_constants(site, shape, tile) if by_warpgroups else {"by_warpgroups": False},
         own,
         warps=tile.warps,
         stages=tile.stages,
@@ -119,6 +128,21 @@ def launch_matmul(
         spread=bool(tile.spread),
         early=[] if shape.grouped else ["count", "weight", *in_loop, *early],  # grouped ones wait first
     )
+
+
+def _round_inputs(site: Site, shape: Matmul, constants: Constants) -> None:
+    """A block holds its whole row in registers, as a few pieces whose sizes are powers of two."""
+    columns = constants["ordered_columns"] = blocks(shape.inputs, fp8_inputs.BLOCK) * fp8_inputs.BLOCK
+    site.reserve("rounded", (shape.rows, columns), "float32" if constants["dtype"] == "float32" else "uint8")
+    site.reserve("row_scales", (shape.rows,), "float32")
+    pieces: list[int] = []  # the first column and the size of each
+    first = 0
+    while first < columns:
+        size = max(_LEAST_PIECE, power_of_two(columns - first + 1) // 2)
+        pieces += [first, size]
+        first += size
+    bits = {name.lower(): getattr(fp8_inputs, name) for name in ("LEAST_PEAK", "EXPONENT_BITS", "PAST_LARGEST")}
+    site.launch("round_inputs", [shape.rows], constants, bits, pieces=tuple(pieces))
 
 
 def _integer_constants(site: Site, shape: Matmul) -> Constants:

@@ -10,12 +10,13 @@ from contextlib import ExitStack
 from unittest import mock
 
 import numpy as np
+import torch
 import triton.language as tl
 from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
 
 from recipec.codegen.site import Site
 from recipec.schema.buffers import INDEXED_ARENAS
-from tests.support.kernels import ptx
+from tests.support.kernels import ptx, warpgroups
 from tests.support.kernels.interpreter import InterpreterDevice
 from tests.support.kernels.threads import Block
 
@@ -89,7 +90,9 @@ class _Guard:
     def set_grid_idx(self, original, *index):
         self.end_block()
         self._waiting = self._uses_pdl
-        if (source := _SOURCES[self._kernel]).own_shared_bytes:
+        if (source := _SOURCES[self._kernel]).lends_shared:
+            self._block = warpgroups.Block(32 * source.warps, source.own_shared_bytes, self._check_read)
+        elif source.own_shared_bytes:
             self._block = Block(32 * source.warps, source.own_shared_bytes)
         original(*index)
 
@@ -100,6 +103,10 @@ class _Guard:
     def barrier(self):
         if self._block:
             self._block.barrier()
+
+    def _check_read(self, addresses):
+        assert not self._waiting, f"{self._kernel} copies before the PDL wait"
+        self._owners(TensorHandle(addresses, tl.int64), TensorHandle(np.array([True]), tl.int1))
 
     def pdl_wait(self):
         self._waiting = False
@@ -142,6 +149,8 @@ class _Guard:
 
 
 def _widened(handle):
+    if handle.dtype == tl.float8e4nv:
+        return TensorHandle(torch.tensor(handle.data).view(torch.float8_e4m3fn).float().numpy(), tl.float32)
     if handle.dtype != tl.bfloat16:
         return handle
     return TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
@@ -159,6 +168,15 @@ def _cast(original, source, destination):
     return _narrowed(_widened(source)) if destination.scalar == tl.bfloat16 else original(_widened(source), destination)
 
 
+def _cast_float(original, source, destination, rounding):
+    if destination.scalar == tl.float8e4nv:
+        codes = torch.tensor(source.data).to(torch.float8_e4m3fn).view(torch.uint8)
+        return TensorHandle(codes.numpy(), tl.float8e4nv)
+    if source.dtype == tl.float8e4nv:
+        return TensorHandle(_widened(source).data.astype(np.float16), tl.float16)
+    return original(source, destination, rounding)
+
+
 def _binary(original, left, right, operation):
     result = original(_widened(left), _widened(right), operation)
     return _narrowed(result) if left.dtype == tl.bfloat16 and result.data.dtype != bool else result
@@ -174,7 +192,7 @@ def _dot(original, a, b, accumulator, precision, *options):
     return original(operand(a), operand(b), accumulator, precision, *options)
 
 
-_BFLOAT16 = {"cast_impl": _cast, "binary_op": _binary, "create_dot": _dot}
+_BFLOAT16 = {"cast_impl": _cast, "create_fp_to_fp": _cast_float, "binary_op": _binary, "create_dot": _dot}
 
 
 def _from_nibbles(items, addend, shift, mask, power):
