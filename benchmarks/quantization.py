@@ -1,11 +1,12 @@
-"""What `model.quantize` and `model.kv_cache` cost a model: each bundle against the plain one, in float32 on the CPU.
+"""What the lossy keys of a recipe cost a model: each bundle against the plain one, in float32 on the CPU.
 
-python -m benchmarks.quantization [CHECKPOINT ...]
+python -m benchmarks.quantization [CHECKPOINT ...] [--only SETTING ...]
 """
 
 import argparse
 import math
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import get_args
 
@@ -20,7 +21,12 @@ from recipec.schema.buffers import Buffer
 from recipec.schema.targets import CPU
 
 PASSAGES = 16
-SETTINGS = {"none": {}, **{name: {"quantize": name} for name in get_args(Quantize)}, "fp8-cache": {"kv_cache": "fp8"}}
+SETTINGS = {
+    "none": {},
+    **{name: {"quantize": name} for name in get_args(Quantize)},
+    "fp8-cache": {"kv_cache": "fp8"},
+    "fp8-prefill": {"quantize": "fp8", "prefill_activations": "fp8"},
+}
 
 
 def cpu_bundle(folder: Path, checkpoint: str, name: str) -> Bundle:
@@ -32,15 +38,15 @@ def gpu_bytes(buffer: Buffer) -> int:
     return buffer.size // 2 if buffer.dtype == "float32" and len(buffer.shape) == 2 else buffer.size
 
 
-def compare(checkpoint: str, folder: Path) -> None:
+def compare(checkpoint: str, folder: Path, names: Sequence[str]) -> None:
     plain = cpu_bundle(folder, checkpoint, "none")
     prompts = passages(plain, PASSAGES)
     expected = list(forced_logits(plain, prompts))
     print(f"\n{checkpoint}, {PASSAGES * TOKENS} positions\n")
     print("| Quantized | Weights, MB | KL, nats | Same top token | Perplexity |\n|---|---|---|---|---|")
-    for name, settings in SETTINGS.items():
+    for name in names:
         bundle = cpu_bundle(folder, checkpoint, name)
-        found = list(forced_logits(bundle, prompts)) if settings else expected
+        found = list(forced_logits(bundle, prompts)) if SETTINGS[name] else expected
         apart = divergence(expected, found)
         by_passage, following = apart.kl.mean(1), torch.tensor(prompts)[:, 1:]
         surprise = torch.stack([cross_entropy(logits[:-1], ids) for logits, ids in zip(found, following, strict=True)])
@@ -55,9 +61,11 @@ def compare(checkpoint: str, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     add_checkpoints(parser)
-    for checkpoint in parser.parse_args().checkpoints:
+    parser.add_argument("--only", nargs="+", choices=SETTINGS, default=list(SETTINGS), help="the rows to measure")
+    arguments = parser.parse_args()
+    for checkpoint in arguments.checkpoints:
         with tempfile.TemporaryDirectory() as folder:
-            compare(checkpoint, Path(folder))
+            compare(checkpoint, Path(folder), arguments.only)
 
 
 if __name__ == "__main__":

@@ -53,5 +53,6 @@ class Spec:
     catalog: tuple[Entry, ...]
     targets: tuple[str, ...]
     verifier: str = "generated"  # or "flashinfer"
+    fp8_prefill: bool = False  # the target's layers round a prompt's rows to E4M3 before they meet FP8 weights
     ring_windows: tuple[int, ...] = ()  # layers with these windows keep their keys and values in rings, not in pages
     shown_taps: tuple[int, ...] = ()  # layers whose inputs ordinary decoding shows the host, to train a drafter on

@@ -82,7 +82,7 @@ def trace_some(spec: Spec, models: Sequence[Held], entries: Sequence[Entry]) -> 
             case "init":
                 round.init(graph)
             case "prefill" | "scored_prefill" | "mixed":
-                round.prefill(graph, target, upkeep, entry)
+                round.prefill(graph, target, upkeep, entry, spec.fp8_prefill)
             case "decode" | "speculative":
                 round.decode(graph, target, upkeep, entry, spec.verifier)
             case "resume":

@@ -9,6 +9,7 @@ from recipec.compiler.ir.rows import Lanes, Packing, Rows, Spans, gather_rows, p
 from recipec.compiler.layers import sampler
 from recipec.compiler.layers.sampler import COUNTS, Distributions
 from recipec.compiler.models.model import Model
+from recipec.compiler.passes.activations import multiply_in_fp8
 from recipec.compiler.passes.chain_verifier import reverify
 from recipec.schema import records
 from recipec.schema.buffers import Arena, Buffer, pages_for
@@ -74,7 +75,7 @@ def decode(graph: Graph, target: Model, drafter: Drafter | None, entry: Entry, v
     sampler.report_logprobs(graph, rows, logits)
 
 
-def prefill(graph: Graph, target: Model, drafter: Drafter | None, entry: Entry) -> None:
+def prefill(graph: Graph, target: Model, drafter: Drafter | None, entry: Entry, in_fp8: bool) -> None:
     """Consumes a chunk of one prompt, and samples if the prompt ends there. A mixed graph has rounds beside it."""
     rounds = [Lanes(entry.batch, 1)] if entry.kind == "mixed" else []
     spans = _open_spans(graph, *rounds, Lanes(1, entry.width, prompt=True))
@@ -83,6 +84,8 @@ def prefill(graph: Graph, target: Model, drafter: Drafter | None, entry: Entry) 
     graph.phase = "verify"
     rows = pack_rows(graph, spans, "inputs")
     x = target.body(graph, rows)
+    if in_fp8:
+        multiply_in_fp8(graph)
     last = pack_rows(graph, spans, "last")
     last_x = gather_rows(graph, x, rows, last)
     vector = graph.recurrent_state(_LAST_VECTOR, x.shape[1:], x.dtype)

@@ -34,6 +34,7 @@ _MEANINGS = {
     "reuse_selection": "Whether later MTP steps keep the first one's sparse selection.",
     "block_size": "Drafts in one block of the DSpark layers that the target's own checkpoint holds.",
     "kv_cache": "fp8 stores keys and values in 8 bits, which is lossy. auto is the bundle's dtype.",
+    "prefill_activations": "fp8 reads prompts faster, and is lossy. It needs FP8 weights, and sm_89 or later on a GPU.",
     "cache_rounding": "none keeps cache entries in the bundle's dtype, where the model would round them further.",
     "verifier": "The generated verifier, or FlashInfer's chain sampler.",
     "recurrent_commit": "checkpoints is the slower reference for committing recurrent state.",

@@ -15,6 +15,7 @@ MAX_CONTEXT = 2**24
 MAX_PREFILL = 16_384
 MAX_SPECULATIVE_TOKENS = 2048
 
+Activations = Literal["auto", "fp8"]
 CacheRounding = Literal["model", "none"]
 DrafterName = Literal[
     "none", "copy", "draft_model", "mtp", "eagle3", "dflash", "dflash2", "dspark", "assistant", "custom"
@@ -75,6 +76,7 @@ class TargetModel(ModelSource):
     embedding: _Placement = "gpu"
     lookup_tables: _Placement = "gpu"
     kv_cache: Annotated[KVCacheType, choice(*get_args(KVCacheType), aliases={"fp8_e4m3": "fp8"})] = "auto"
+    prefill_activations: Annotated[Activations, choice(*get_args(Activations))] = "auto"
     cache_rounding: Annotated[CacheRounding, choice(*get_args(CacheRounding))] = "model"
     vision: bool | None = None
 

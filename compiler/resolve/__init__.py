@@ -10,6 +10,7 @@ from recipec.compiler.progress import Reporter
 from recipec.compiler.recipe import RecipeFile
 from recipec.compiler.recipe.keys import Drafter as Drafter
 from recipec.compiler.recipe.keys import ModelSource, Recipe
+from recipec.compiler.resolve.activations import check_fp8_prefill
 from recipec.compiler.resolve.adapter import check_left_out, settle_adapter, with_adapters_vocabulary
 from recipec.compiler.resolve.catalog import build_catalog, prefill_buckets, settle_shapes
 from recipec.compiler.resolve.draft_formats import DraftFormats, lend_head
@@ -76,6 +77,8 @@ def resolve(
     check_packing(recipe, drafting.config.draft_block, origin)
     recipe = settle_shapes(recipe, origin, draft_tokens=draft_tokens, token_capacity=token_capacity, adaptive=adaptive)
     check_fp8_cache(target, origin)
+    if fp8_prefill := recipe.model.prefill_activations == "fp8":
+        check_fp8_prefill(target, targets, origin)
     context = settle_context(recipe.capacities.context, models, origin)
     origin.raise_faults()
 
@@ -92,6 +95,7 @@ def resolve(
         catalog=build_catalog(settled, mtp_only=mtp_only),
         targets=targets,
         verifier=recipe.verifier,
+        fp8_prefill=fp8_prefill,
         ring_windows=ring_windows(models, context, recipe.capacities.concurrency),
         shown_taps=tuple(shown_taps),
     )

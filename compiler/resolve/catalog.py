@@ -85,10 +85,10 @@ def build_catalog(recipe: Recipe, *, mtp_only: bool = False) -> tuple[Entry, ...
     entries.append(Entry("init"))
     batches = batch_sizes(recipe.capacities.concurrency)
     if not mtp_only:
-        entries += _prompt_graphs(recipe.capacities.prefill, batches[-1], speculation=False)
+        entries += _prompt_graphs(recipe, speculation=False)
         entries += [Entry("decode", batch, 1, False) for batch in batches]
     if drafts:
-        entries += _prompt_graphs(recipe.capacities.prefill, batches[-1], speculation=True)
+        entries += _prompt_graphs(recipe, speculation=True)
         entries += [
             Entry("speculative", shape.batch, shape.width, True, shape.draws or 0, shape.rows or 0)
             for shape in recipe.speculative_shapes or ()
@@ -97,9 +97,11 @@ def build_catalog(recipe: Recipe, *, mtp_only: bool = False) -> tuple[Entry, ...
     return (*entries, Entry("snapshot"), Entry("restore"))
 
 
-def _prompt_graphs(buckets: tuple[int, ...], batch: int, speculation: bool) -> list[Entry]:
+def _prompt_graphs(recipe: Recipe, speculation: bool) -> list[Entry]:
+    buckets, batch = recipe.capacities.prefill, batch_sizes(recipe.capacities.concurrency)[-1]
+    mixes = batch > 1 and recipe.model.prefill_activations == "auto"  # or a round's rows would be rounded as a prompt's
     # Padding lanes cost next to nothing, so mixed graphs are made for the largest batch alone.
-    chunks = sorted({min(rows, _MIXED_CHUNK) for rows in buckets}) if batch > 1 else []
+    chunks = sorted({min(rows, _MIXED_CHUNK) for rows in buckets}) if mixes else []
     return [
         *(Entry("prefill", 1, rows, speculation) for rows in buckets),
         Entry("scored_prefill", 1, min(buckets[-1], _SCORED_CHUNK), speculation),

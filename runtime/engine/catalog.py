@@ -29,6 +29,11 @@ class Catalog:
     def shapes(self) -> dict[int, list[Shape]]:
         return {batch: list(row) for batch, row in self.rounds.items()}
 
+    @property
+    def mixes(self) -> bool:
+        """Whether a prompt's chunk can share a graph with running requests."""
+        return any(entry.kind == "mixed" for entry in self.others)
+
     def graph(self, kind: GraphKind, tokens: int = 1) -> Entry:
         """The narrowest graph of a kind that takes this many tokens at once, or else the widest."""
         entries = [entry for entry in self.others if entry.kind == kind]

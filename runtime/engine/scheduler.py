@@ -17,6 +17,7 @@ from recipec.schema.buffers import PAGE_TOKENS, pages_for
 from recipec.schema.manifest import Entry
 from recipec.schema.records import Order
 
+_TURN_TOKENS = 512  # of a prompt, at most, between two rounds of the requests that wait for it
 _GENERATIONS = 2**31  # an int32 wraps here
 
 
@@ -86,10 +87,10 @@ class Scheduler:
         owed = self._round_is_owed and bool(decoding)
         if not prefilling and not owed and (admitted := self._admit()) is not None:
             return admitted or self.plan(idle)
-        if prefilling and prefilling.sampling.prompt_logprobs is not None:  # it has no mixed graph
-            if not owed:
+        if prefilling and (prefilling.sampling.prompt_logprobs is not None or not self._catalog.mixes):
+            if not owed:  # with no mixed graph, chunks and rounds take turns
                 self._round_is_owed = True
-                return self._prefill(prefilling, beside=[])
+                return self._prefill(prefilling, beside=[], holds_up=bool(decoding))
             prefilling = None
         if not decoding:
             return self._prefill(prefilling, beside=[]) if prefilling else []
@@ -221,16 +222,17 @@ class Scheduler:
             works.append(Work(self._graphs_for([job]).graph("resume"), (self._task(job, 0, 1),)))
         return works
 
-    def _prefill(self, job: Job, beside: list[Task]) -> list[Work]:
+    def _prefill(self, job: Job, beside: list[Task], holds_up: bool = False) -> list[Work]:
         """The next chunk of a stretch, which runs from the hit or a cut to the next cut or the prompt's end."""
         scored = job.sampling.prompt_logprobs is not None
         left = next((cut for cut in job.cuts if cut > job.prefilled), job.prompt) - job.prefilled
         graphs = self._graphs_for([job, *(task.job for task in beside)])
-        entry = graphs.graph("mixed" if beside else "scored_prefill" if scored else "prefill", left)
-        inputs = min(left, entry.width)
+        wanted = min(left, _TURN_TOKENS) if holds_up else left
+        entry = graphs.graph("mixed" if beside else "scored_prefill" if scored else "prefill", wanted)
+        inputs = min(wanted, entry.width)
         works = self._encode(job, job.prefilled + inputs)
         works.append(self._work(entry, [*beside, self._task(job, entry.lanes - 1, inputs)]))
-        if left <= entry.width and (block := self._cache.publish_prefill(job)) is not None:
+        if inputs == left and (block := self._cache.publish_prefill(job)) is not None:
             works.append(Work(self._catalog.graph("snapshot"), (), {Order.SOURCE: job.slot, Order.TARGET: block}))
         return works
 

@@ -17,6 +17,7 @@ from recipec.compiler.ir.graph import Graph
 from recipec.compiler.ir.rows import Lanes, Spans, pack_rows
 from recipec.compiler.ir.spec import ModelSpec, Spec
 from recipec.compiler.passes import fusion, programs
+from recipec.compiler.passes.activations import multiply_in_fp8
 from recipec.compiler.passes.held_weights import Held, held
 from recipec.compiler.resolve.opening import OpenedModel
 from recipec.compiler.weights.checkpoint.tensors import preview_segments
@@ -74,6 +75,8 @@ class Layers:
         self.tokens = min(1000, self.storage.buffers["target.embedding"].shape[0])
         packed = pack_rows(self.graph, Spans(self.spans, (Lanes(self.lanes, self.width, prompt=rows > 128),)), "inputs")
         x = network.body(self.graph, packed)
+        if rows > 128 and spec.fp8_prefill:
+            multiply_in_fp8(self.graph)
         if rows <= 128:
             network.head(self.graph, packed, x)
         fusion.fuse(self.graph)
