@@ -13,6 +13,7 @@ from recipec.schema.buffers import PAGE_TOKENS
 from recipec.schema.manifest import Entry
 
 _LOOKUPS = ("embed", "embed_ngrams")  # they read a few rows of a table
+_BY_EXPERT = ("weight", "scales", "factors", "order", "bias")  # operands of which each expert has a share
 _COPIED_BYTES = {"cuda": 4 << 30, "cpu": 256 << 20}  # several times any cache
 
 
@@ -54,10 +55,10 @@ def weight_bytes(bundle: Bundle, entry: Entry, experts_read: Mapping[str, float]
     columns = {buffer.name: buffer.shape[-1] for buffer in program.buffers}
     total = 0.0
     for op in program.ops:
-        share = float(op.name not in _LOOKUPS)
-        if op.name == "expert_linear":
-            share = (experts_read or columns)[op.reads["chosen"]] / int(op.attributes["experts"])
-        total += share * sum(sizes.get(name, 0) for name in op.reads.values())
+        total += (op.name not in _LOOKUPS) * sum(sizes.get(name, 0) for name in op.reads.values())
+        if "experts" in op.attributes and "weight" in op.reads:
+            unread = 1 - (experts_read or columns)[op.buffers["chosen"]] / int(op.attributes["experts"])
+            total -= unread * sum(sizes.get(op.reads.get(operand, ""), 0) for operand in _BY_EXPERT)
     return total
 
 

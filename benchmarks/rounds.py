@@ -22,7 +22,7 @@ import recipec
 from benchmarks import profile_ops, side_by_side
 from benchmarks.engines import CONTEXT, median_of
 from benchmarks.floors import cache_bytes, copy_rate, weight_bytes
-from benchmarks.routing import counting_experts
+from benchmarks.routing import counting_experts, routings
 from benchmarks.steady import Rounds, SteadyEngine, open_steady
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.devices import local_target
@@ -98,7 +98,7 @@ def report(bundle: Bundle, options: argparse.Namespace, rate: float) -> None:
 def routed_bytes(engine: SteadyEngine, entry: Entry) -> float:
     """Of weights. Several rows read as many experts as they really choose, so the lanes must still be full."""
     program = engine.bundle.program(entry)
-    if entry.target_rows == 1 or all(op.name != "route" for op in program.ops):
+    if entry.target_rows == 1 or not routings(program):
         return weight_bytes(engine.bundle, entry)
     with counting_experts(engine.device, program) as experts:
         engine.time_rounds(entry, PROFILED_ROUNDS)

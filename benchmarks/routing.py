@@ -13,6 +13,11 @@ from recipec.runtime.devices.base import Device
 from recipec.schema.program import Program
 
 
+def routings(program: Program) -> list[int]:
+    """The ops that choose experts."""
+    return [index for index, op in enumerate(program.ops) if op.name in ("route", "route_and_multiply")]
+
+
 @contextmanager
 def counting_experts(device: Device, program: Program) -> Iterator[dict[str, float]]:
     """At its end, the dictionary holds the mean count of distinct experts in each buffer of chosen ids.
@@ -28,6 +33,6 @@ def counting_experts(device: Device, program: Program) -> Iterator[dict[str, flo
         counts[chosen].append(len(np.unique(read_buffer(device, buffers[chosen])[:live])))
 
     means: dict[str, float] = {}
-    with pausing(device, program, [index for index, op in enumerate(program.ops) if op.name == "route"], count):
+    with pausing(device, program, routings(program), count):
         yield means
     means |= {name: statistics.mean(each) for name, each in counts.items()}

@@ -41,6 +41,8 @@ _MACRO_FILES = {"c": "common", "hc": "hyperconnections"} | {
         "rings",
         "delta",
         "sampler",
+        "routing",
+        "mixing",
     )
 }
 

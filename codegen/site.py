@@ -1,6 +1,6 @@
 """What a lowering sees of one op on one target, and how it answers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -137,6 +137,14 @@ class Site:
         signature = tuple((name, kind) for name, (kind, _) in typed.items())
         kernel = render(template, signature, warps, 1, True, "cuda", threads=32 * warps, **constants)
         self._add(kernel, grid, [value for _, value in typed.values()], list(self.buffers))
+
+    def launch_rendered(
+        self, kernel: KernelSource, grid: Sequence[int], arguments: Sequence[Buffer], early: Container[str]
+    ) -> None:
+        """A kernel whose parameters are not the op's. `early` holds the names of buffers."""
+        given = dict(zip(dict(kernel.signature), arguments, strict=True))
+        parameters = [name for name, buffer in given.items() if buffer.name in early]
+        replace(self, buffers=given)._add(kernel, grid, [buffer.name for buffer in arguments], parameters)
 
     def _add(
         self,

@@ -3,15 +3,16 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from recipec import ops
 from recipec.compiler.ir.weight_table import Part, Split, Weight, WeightTable
-from recipec.compiler.layers.base import Argument, Blocks
+from recipec.compiler.layers.base import Argument, Blocks, Op
 from recipec.compiler.layers.mlp import mlp_weights
 from recipec.compiler.layers.tables import Tables, stacked, vector, within
 from recipec.schema.buffers import Buffer
 
+_FEW_PAIRS = 16  # up to here each block of a matmul routes the rows itself, and the last to finish sums the experts
 _UNSORTED_ROWS = 32  # up to here each block of a matmul finds its own pairs, which saves the sort's launch
 
 
@@ -30,6 +31,13 @@ class ExpertShape:
     scoring: Scoring = "sigmoid"  # if it is biased
     logit_scale: float | None = None  # before the softmax
     activation: str = "gated"  # of the routed experts: the switch of an epilogue in `ops.matmul.fused`
+
+
+class _Routing(NamedTuple):
+    logits: Buffer
+    chosen: Buffer
+    shares: Buffer
+    preference: Buffer | None
 
 
 def mixture_weights(tables: Tables, module: str, shape: ExpertShape) -> WeightTable:
@@ -70,12 +78,49 @@ def mixture(
     layer: Blocks, x: Buffer, shape: ExpertShape, limit: float | None = None, routed_by: Buffer | None = None
 ) -> Buffer:
     """The router reads `routed_by`, or else `x`. Any weight named `expert_scales` multiplies the shares."""
-    chosen, shares = _route(layer, routed_by or x, shape)
-    routing = {"chosen": chosen} | (_sort(layer, chosen, shape) if layer.rows.capacity > _UNSORTED_ROWS else {})
+    logits = layer.scratch("logits", layer.outputs("router"), "float32")
+    layer.multiply(routed_by or x, "router", logits, bias=layer.weight_if_any("router_bias"))
+    chosen = layer.scratch("chosen", shape.chosen, "int32")
+    shares = layer.scratch("shares", shape.chosen + bool(shape.shared_width), "float32")
+    routing = _Routing(logits, chosen, shares, layer.weight("preference") if shape.biased else None)
+    # Weights in activation order need a launch that gathers their inputs by `chosen`.
+    reordered = any(layer.segments(weight)[0].order for weight in ("experts.gate_up", "experts.down"))
+    few = layer.rows.capacity * shape.chosen <= _FEW_PAIRS and not reordered
+    return (_mix_few_rows if few else _mix_many_rows)(layer, x, shape, limit, routing)
+
+
+def _mix_few_rows(layer: Blocks, x: Buffer, shape: ExpertShape, limit: float | None, routing: _Routing) -> Buffer:
+    """Each block of the two matmuls works out its experts from the logits.
+
+    Each matmul of a shared expert follows an op that it does not depend on, so the fusion pass can join them.
+    """
+    shared = _shared_inner(layer, x, shape, limit)
+    arrivals = layer.graph.scratch(f"{layer.scope}.arrivals", (-(-x.shape[1] // ops.moe.ARRIVAL_COLUMNS),), "int32")
+    known, options = routing._asdict() | {"arrivals": arrivals}, _routing_options(layer, shape)
+    inner = _gate_up(layer, ops.moe.route_and_multiply, shape, x=x, limit=limit, **known, **options)
+    unrounded = layer.scratch("shared.down", x.shape[1], "float32") if shared else None
+    if shared and unrounded:
+        layer.multiply(shared, "shared.down", unrounded)
+    out, down = layer.scratch("mixture", x.shape[1]), _expert_operands(layer, "experts.down", shape)
+    layer.graph.emit(
+        ops.moe.multiply_and_sum, x=inner, **down, **known, scoring=options["scoring"], shared=unrounded, out=out
+    )
+    return out
+
+
+def _mix_many_rows(layer: Blocks, x: Buffer, shape: ExpertShape, limit: float | None, routing: _Routing) -> Buffer:
+    logits, chosen, shares, preference = routing
+    options = _routing_options(layer, shape)
+    options |= {"count": layer.rows.count, "experts": shape.experts}
+    layer.graph.emit(ops.moe.route, logits=logits, chosen=chosen, shares=shares, bias=preference, **options)
+    known = {"chosen": chosen} | (_sort(layer, chosen, shape) if layer.rows.capacity > _UNSORTED_ROWS else {})
     # While this runs, the next launch already knows its experts and fetches their weights.
-    shared = layer.swiglu(layer.linear(x, "shared.gate_up"), limit) if shape.shared_width else None
-    inner = _expert_linear(layer, x, "experts.gate_up", shape, gated=True, limit=limit, **routing)
-    routed = _expert_linear(layer, inner, "experts.down", shape, gated=False, **routing)
+    shared = _shared_inner(layer, x, shape, limit)
+    inner = _gate_up(layer, ops.moe.expert_linear, shape, x=x, limit=limit, **known)
+    routed = _for_pairs(layer, "experts.down", shape, x.shape[1])
+    layer.graph.emit(
+        ops.moe.expert_linear, x=inner, **_expert_operands(layer, "experts.down", shape), **known, out=routed
+    )
     if shared is None:
         return layer.apply(ops.moe.sum_experts, "mixture", x.shape[1], routed=routed, shares=shares)
     (down,) = layer.segments("shared.down")
@@ -84,26 +129,18 @@ def mixture(
     )
 
 
-def _route(layer: Blocks, x: Buffer, shape: ExpertShape) -> tuple[Buffer, Buffer]:
-    logits = layer.scratch("logits", layer.outputs("router"), "float32")
-    layer.multiply(x, "router", logits, bias=layer.weight_if_any("router_bias"))
-    chosen = layer.scratch("chosen", shape.chosen, "int32")
-    shares = layer.scratch("shares", shape.chosen + bool(shape.shared_width), "float32")
-    layer.graph.emit(
-        ops.moe.route,
-        logits=logits,
-        count=layer.rows.count,
-        chosen=chosen,
-        shares=shares,
-        experts=shape.experts,
-        renormalized=shape.renormalized,
-        bias=layer.weight("preference") if shape.biased else None,
-        expert_scales=layer.weight_if_any("expert_scales"),
-        scale=shape.scale,
-        logit_scale=shape.logit_scale,
-        scoring=shape.scoring if shape.biased else None,
-    )
-    return chosen, shares
+def _shared_inner(layer: Blocks, x: Buffer, shape: ExpertShape, limit: float | None) -> Buffer | None:
+    return layer.swiglu(layer.linear(x, "shared.gate_up"), limit) if shape.shared_width else None
+
+
+def _routing_options(layer: Blocks, shape: ExpertShape) -> dict[str, Argument]:
+    return {
+        "renormalized": shape.renormalized,
+        "expert_scales": layer.weight_if_any("expert_scales"),
+        "scale": shape.scale,
+        "logit_scale": shape.logit_scale,
+        "scoring": shape.scoring if shape.biased else None,
+    }
 
 
 def _sort(layer: Blocks, chosen: Buffer, shape: ExpertShape) -> dict[str, Buffer]:
@@ -115,14 +152,18 @@ def _sort(layer: Blocks, chosen: Buffer, shape: ExpertShape) -> dict[str, Buffer
     return lists
 
 
-def _expert_linear(
-    layer: Blocks, x: Buffer, weight: str, shape: ExpertShape, gated: bool, **options: Argument
-) -> Buffer:
-    (matrix,) = layer.segments(weight)
-    columns = matrix.shape[0] // shape.experts // (2 if gated else 1)
-    out = layer.graph.scratch(f"{layer.scope}.{weight}", (layer.rows.capacity * shape.chosen, columns))
-    options |= {"count": layer.rows.count, "experts": shape.experts, shape.activation: gated}
-    if (bias := layer.weight_if_any(f"{weight}_bias")) and not gated and layer.graph.ranks > 1:
-        options["bias_share"] = 1 / layer.graph.ranks
-    layer.graph.emit(ops.moe.expert_linear, x=x, **matrix.operands, bias=bias, **options, out=out)
-    return out
+def _gate_up(layer: Blocks, op: Op, shape: ExpertShape, **arguments: Argument) -> Buffer:
+    inner = _for_pairs(layer, "experts.gate_up", shape, layer.outputs("experts.gate_up") // shape.experts // 2)
+    arguments |= _expert_operands(layer, "experts.gate_up", shape) | {shape.activation: True}
+    layer.graph.emit(op, **arguments, out=inner)
+    return inner
+
+
+def _for_pairs(layer: Blocks, label: str, shape: ExpertShape, columns: int) -> Buffer:
+    return layer.graph.scratch(f"{layer.scope}.{label}", (layer.rows.capacity * shape.chosen, columns))
+
+
+def _expert_operands(layer: Blocks, weight: str, shape: ExpertShape) -> dict[str, Argument]:
+    (matrix,), bias, ranks = layer.segments(weight), layer.weight_if_any(f"{weight}_bias"), layer.graph.ranks
+    share = 1 / ranks if bias and weight == "experts.down" and ranks > 1 else None
+    return {**matrix.operands, "bias": bias, "bias_share": share, "count": layer.rows.count, "experts": shape.experts}

@@ -4,16 +4,21 @@ from collections import defaultdict
 from collections.abc import Callable, Container
 from dataclasses import replace
 from functools import partial
+from itertools import pairwise, permutations
 
 from recipec import ops
 from recipec.compiler.ir.graph import Graph
-from recipec.ops.matmul import fused
+from recipec.ops.matmul import fused, pairs
 from recipec.schema.buffers import Buffer
 from recipec.schema.program import Op
 
 _SQUARE_ROWS = 16  # sums of squares have room for whole tiles of rows, so that kernels read them unmasked
 # These see whole rows, so they can finish a norm themselves.
-_BY_ROWS = ("sum_ranks", "sum_experts", "convolve_block", "add_normed")
+_BY_ROWS = ("sum_ranks", "convolve_block", "add_normed")
+_EXPERT_MATMULS = ("expert_linear", "route_and_multiply")
+# These have the two halves of a split norm.
+_STARTING_NORMS = ("linear", "sum_experts", "multiply_and_sum")
+_FINISHING_NORMS = ("linear", *_EXPERT_MATMULS)
 LAST_BLOCK_ROWS = 2  # that a matmul's last block finishes, one after the other; more are quicker in their own launch
 
 
@@ -39,6 +44,7 @@ class _Fusion:
         self.arrivals: Buffer | None = None  # see `fused.add_normed`
         self.ops: dict[int, Op] = dict(enumerate(graph.ops))
         self.writer = {name: index for index, op in self.ops.items() for name in op.writes.values()}
+        self.routing_logits = {op.reads["logits"] for op in graph.ops if op.name == "route_and_multiply"}
         self.readers: dict[str, list[int]] = defaultdict(list)
         for index, op in self.ops.items():
             for name in op.reads.values():
@@ -58,6 +64,12 @@ class _Fusion:
         for index in list(self.ops):
             if rule := rules.get(self.ops[index].name):
                 rule(index, self.ops[index])
+        for index, op in list(self.ops.items()):
+            if op.name in _EXPERT_MATMULS and "squares" in op.reads:
+                self.hand_on_squares(index)
+        for first, second in pairwise(list(self.ops)):
+            if first in self.ops:
+                self.join_matmuls(first, second)
         self.graph.ops = list(self.ops.values())
         if self.arrivals:
             self.graph.emit(ops.layers.fill.fill_bytes, out=self.arrivals, seed=0, mask=0, base=0)
@@ -86,9 +98,9 @@ class _Fusion:
 
     def fold_residual(self, index: int, add: Op) -> None:
         residual, update = sorted((add.reads["x"], add.reads["y"]), key=lambda name: self.writer.get(name, -1))
-        at = self.open_matmul(update, "add_residual", sole_reader=index, kinds=("linear", *_BY_ROWS))
+        at = self.open_matmul(update, "add_residual", sole_reader=index, kinds=(*_STARTING_NORMS, *_BY_ROWS))
         if at is not None:
-            self.ops[at] = replace(self.ops[at], reads=self.ops[at].reads | {"residual": residual})
+            self.extend(at, {"residual": residual}, {})
             self.redirect(at, index)
 
     def fold_normed(self, index: int, add: Op) -> None:
@@ -120,25 +132,41 @@ class _Fusion:
 
     def split_norm(self, index: int, norm: Op) -> None:
         """A norm between matmuls becomes an epilogue of one and a prologue of the rest. Others keep their launch."""
-        at, normed = self.open_matmul(norm.reads["x"], "start_norm"), norm.writes["out"]
+        normed = norm.writes["out"]
         users = [self.ops[reader] for reader in self.readers[normed]]
-        if at is None or norm.reads["x"] in self.graph.seams:
+        finishing = (user.name in _FINISHING_NORMS and user.reads["x"] == normed for user in users)
+        if not all(finishing) or any("sections" in user.attributes for user in users):
             return
-        if any(user.name != "linear" or user.reads["x"] != normed or "sections" in user.attributes for user in users):
+        if norm.reads["x"] in self.graph.seams or not (squares := self.start_norm(norm)):
             return
-        rows, columns = self.graph[normed].shape
-        shape = (-(-columns // fused.SQUARE_GROUP), -(-rows // _SQUARE_ROWS) * _SQUARE_ROWS)
-        squares = self.graph.scratch(f"{norm.reads['weight']}.squares", shape, "float32").name
-        self.ops[at] = replace(
-            self.ops[at],
-            reads=self.ops[at].reads | {"norm_weight": norm.reads["weight"]},
-            writes=self.ops[at].writes | {"weighted": normed, "out_squares": squares},
-        )
         for reader, user in zip(self.readers[normed], users, strict=True):
             self.ops[reader] = replace(
                 user, reads=user.reads | {"squares": squares}, attributes=user.attributes | norm.attributes
             )
         del self.ops[index]
+
+    def hand_on_squares(self, index: int) -> None:
+        """Experts have many blocks, which would each sum the squares again. So their router does it for them."""
+        experts = self.ops[index]
+        route = self.ops[self.writer[experts.buffers["chosen"]]]
+        at, squares = self.writer.get(route.reads["logits"]), experts.reads["squares"]
+        if at in self.ops and self.ops[at].reads.get("squares") == squares:
+            totals = self.graph.scratch(f"{squares}.summed", (1, self.graph[squares].shape[1]), "float32").name
+            self.extend(at, {}, {"summed_squares": totals})
+            self.extend(index, {"squares": totals}, {})
+
+    def start_norm(self, norm: Op) -> str | None:
+        """Returns the buffer of its sums of squares, if the op that writes its input can take its first half."""
+        if (at := self.open_matmul(norm.reads["x"], "start_norm", kinds=_STARTING_NORMS)) is None:
+            return None
+        rows, columns = self.graph[norm.writes["out"]].shape
+        shape = (-(-columns // fused.SQUARE_GROUP), -(-rows // _SQUARE_ROWS) * _SQUARE_ROWS)
+        squares = self.graph.scratch(f"{norm.reads['weight']}.squares", shape, "float32").name
+        self.extend(at, {"norm_weight": norm.reads["weight"]}, {"weighted": norm.writes["out"], "out_squares": squares})
+        return squares
+
+    def extend(self, at: int, reads: dict[str, str], writes: dict[str, str]) -> None:
+        self.ops[at] = replace(self.ops[at], reads=self.ops[at].reads | reads, writes=self.ops[at].writes | writes)
 
     def fold_into_join(self, index: int, join: Op) -> None:
         """A drafter's step starts by norming a token's embedding and a feature, and putting them side by side."""
@@ -163,6 +191,27 @@ class _Fusion:
             self.ops[at] = replace(norm, phase=inject.phase, reads=reads, writes=writes)
             self.writer[norm.writes["out"]] = at
             del self.ops[index]
+
+    def join_matmuls(self, first: int, second: int) -> None:
+        """With few rows, an independent matmul shares the launch of a router, or that of the experts after it."""
+        host, side = sorted((self.ops[first], self.ops[second]), key=self.is_router, reverse=True)
+        routes = self.is_router(host)
+        if side.name != "linear" or not (routes or host.name == "route_and_multiply"):
+            return
+        orders = permutations((host, side))
+        if all(set(one.writes.values()).isdisjoint(other.buffers.values()) for one, other in orders):
+            self.ops[first] = replace(
+                host,
+                name="linear_pair" if routes else host.name,
+                reads=host.reads | pairs.as_side(side.reads),
+                writes=host.writes | pairs.as_side(side.writes),
+                attributes=host.attributes | pairs.as_side(side.attributes),
+            )
+            del self.ops[second]
+
+    def is_router(self, op: Op) -> bool:
+        """Whether it is the matmul whose logits a `route_and_multiply` reads."""
+        return op.name == "linear" and op.writes["out"] in self.routing_logits
 
     def open_matmul(
         self, name: str, epilogue: str, sole_reader: int | None = None, kinds: Container[str] = ("linear",)

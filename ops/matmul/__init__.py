@@ -1,5 +1,5 @@
 """The ops of matrix multiplication, with plain or quantized weights."""
 
-from recipec.ops.matmul import blas, fused, layouts, linear
+from recipec.ops.matmul import blas, fused, layouts, linear, pairs
 
-__all__ = ["blas", "fused", "layouts", "linear"]
+__all__ = ["blas", "fused", "layouts", "linear", "pairs"]

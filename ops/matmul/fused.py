@@ -16,7 +16,7 @@ from torch import Tensor
 
 from recipec.ops.attention import dense
 from recipec.ops.layers import elementwise
-from recipec.ops.registry import In, MaybeIn, Out
+from recipec.ops.registry import In, MaybeIn, MaybeOut, Out
 
 SQUARE_GROUP = 16  # columns to one partial sum of squares; every tile's width is a multiple of it
 
@@ -39,9 +39,15 @@ class Fused:
         return list(inspect.signature(self.function).parameters)[1:]
 
 
-def finish_norm(y: Tensor, x: In, squares: In, *, eps: float = 0.0) -> Tensor:
-    """Divides by the root mean square of the row that `start_norm` was given. Its `weighted` is this matmul's `x`."""
-    return y * torch.rsqrt(squares[:, : len(y)].sum(0) / x.shape[1] + eps)[:, None]
+def finish_norm(y: Tensor, x: In, squares: In, summed_squares: MaybeOut = None, *, eps: float = 0.0) -> Tensor:
+    """Divides by the root mean square of the row that `start_norm` was given. Its `weighted` is this matmul's `x`.
+
+    `summed_squares` are the same squares as one group, for a later matmul.
+    """
+    totals = squares[:, : len(y)].sum(0)
+    if summed_squares is not None:
+        summed_squares[0, : len(y)] = totals
+    return y * torch.rsqrt(totals / x.shape[1] + eps)[:, None]
 
 
 def add_bias(y: Tensor, bias: In, *, first_column: int = 0, bias_share: float = 1.0) -> Tensor:

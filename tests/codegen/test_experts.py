@@ -132,7 +132,8 @@ def test_a_mixture(backend, capacity, live, hidden, shape, kind, shared_kind):
     net.add(x, mixture(net, x, shape, limit=1.0 if shape.biased or shape.activation != "gated" else None))
     out = kept(case, "out")
     fusion.fuse(case.graph)
-    assert len(case.graph.ops) == 5 + bool(shape.shared_width) + (capacity > 32)
+    few = capacity * shape.chosen <= 16 and "ordered" not in kind
+    assert len(case.graph.ops) == (3 if few else 5 + bool(shape.shared_width) + (capacity > 32))
     result = case.check()(out)
     assert result[:live].isfinite().all()
     assert result[live:].isnan().all()
@@ -151,6 +152,45 @@ def test_a_row_has_the_same_bits_sorted_or_not(backend, kind):
         mixture(rows_of(case, capacity, capacity), rows, shape, limit=7.0 if kind == "mxfp4" else None)
         outs.append(kept(case, f"out {capacity}"))
     fusion.fuse(case.graph)
+    first, *others = map(case.check(kernels_only=True), outs)
+    assert all(torch.equal(other[-1], first[-1]) for other in others)
+
+
+def between_matmuls(case, shape, x):
+    """A matmul, a mixture with its norm and residual, and the norm and matmul of the next layer."""
+    net = rows_of(case, len(x), len(x))
+    x = given_rows(case, f"x {len(x)}", x, len(x))
+    x = net.add(x, net.linear(x, "o"))
+    x = net.add(
+        x, mixture(net, net.rms_norm(x, "norm", 1e-5), shape, limit=7.0 if shape.activation != "gated" else None)
+    )
+    return net.logits(net.rms_norm(x, "norm", 1e-5), "o", f"out {x.shape[0]}")
+
+
+@pytest.mark.gpu_tier("gpu-bfloat16-2048-*")
+@pytest.mark.parametrize(
+    ("hidden", "shape", "kind"),
+    [
+        (80, ODD, "plain"),
+        (64, TINY, "nvfp4"),
+        (2048, replace(QWEN35, experts=40), "nvfp4"),
+        (2048, QWEN3, "int4/128/bfloat16"),
+        (2880, replace(GPT_OSS, width=1440), "mxfp4"),
+    ],
+)
+def test_few_rows_take_three_launches_and_get_the_bits_of_many(backend, hidden, shape, kind):
+    case = Case(backend)
+    needs_gpu(case, hidden > 100)
+    declare_mixture(case, hidden, shape, kind, "mxfp8")
+    declare(case, "o", "plain", hidden, hidden)
+    case.given("net.norm", 1 + case.noise(hidden, scale=0.2))
+    x = case.noise(40, hidden)
+    outs = [between_matmuls(case, shape, x[-capacity:]) for capacity in (1, 2, 9, 40)]
+    fusion.fuse(case.graph)
+    few = ["linear_pair" if shape.shared_width else "linear", "route_and_multiply", "multiply_and_sum"]
+    assert [op.name for op in case.graph.ops[:5]] == ["linear", *few, "linear"]
+    assert "rms_norm" not in {op.name for op in case.graph.ops}
+    case.check()
     first, *others = map(case.check(kernels_only=True), outs)
     assert all(torch.equal(other[-1], first[-1]) for other in others)
 

@@ -30,7 +30,7 @@ def ops_of(*modules):
 
 
 HYBRID = ops_of("moe", "latents", "ngrams", "delta", "rings", "selection", "group_keys", "hyperconnections")
-HYBRID |= {"linear_by_head"}
+HYBRID |= {"linear_by_head", "linear_pair"}
 WINDOWS = ops_of("windows") | {"score_blocks"}
 # The interpreter is slow, and other tests cover these at many shapes.
 HEAVY = {"linear", "embed", "rms_norm"} | ops_of("dense") | HYBRID | WINDOWS
@@ -39,7 +39,7 @@ QWEN = ops_of("ngrams") | {"rope_angles", "rope_store", "compress_keys", "mix_st
 GLM = {"linear_by_head", "store_latents", "pool_keys", "collapse_streams", "average_streams", "join_rows"}
 MTP = HYBRID | {"keep_boundary"}
 DEEPSEEK = WINDOWS | ops_of("ngrams", "moe") | {"score_groups", "choose_groups", "keep_boundary"}
-DEEPSEEK |= {"spread_rows", "collapse_streams", "inject", "average_streams", "join_rows"}
+DEEPSEEK |= {"linear_pair", "spread_rows", "collapse_streams", "inject", "average_streams", "join_rows"}
 ABSENT = {
     "copy": MTP | WINDOWS | {"add", "continue_copy", "draw_drafts", "settle_drafter", "fill"},
     "draft_model": MTP | WINDOWS | {"add", "copy_drafts", "rope_store"},

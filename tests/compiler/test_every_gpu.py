@@ -5,6 +5,8 @@ RECIPEC_TEST_FULL=1 asks for it. Otherwise only the deepest kernel of each templ
 compiled, since those stage tiles in shared memory: one of each format for every GPU, and the rest for a GPU in turn.
 """
 
+import re
+
 import pytest
 
 from recipec.codegen.build import build_kernels
@@ -71,7 +73,7 @@ def chosen_kernels(storage, graphs, formats, target):
         every |= lowered.kernels[target]
         for launch in lowered.launches[target]:
             kernel, op = every[launch.kernel], graph.ops[launch.op]
-            layout = op.attributes.get("layout", "plain") if kernel.symbol.endswith("linear") else None
+            layout = op.attributes.get("layout", "plain") if re.search("linear$|multiply", kernel.symbol) else None
             if ("tl.dot" in kernel.text or "wgmma" in kernel.text) and layout in (None, *formats):
                 known = deepest.setdefault((kernel.symbol, layout), kernel)
                 deepest[kernel.symbol, layout] = max(known, kernel, key=lambda own: own.stages * own.warps)

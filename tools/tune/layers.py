@@ -22,6 +22,7 @@ from recipec.compiler.passes.held_weights import Held, held
 from recipec.compiler.resolve.opening import OpenedModel
 from recipec.compiler.weights.checkpoint.tensors import preview_segments
 from recipec.compiler.weights.formats.segments import choose_segments
+from recipec.ops.matmul import pairs
 from recipec.runtime.devices.base import Device
 from recipec.schema import records
 from recipec.schema.buffers import FRAMES, pages_for
@@ -31,6 +32,7 @@ from recipec.schema.targets import SHARED_KIB
 
 OpenDevice = Callable[[CudaTarget, Callable[[str], bytes]], Device]
 
+_MATMULS = ("linear", "linear_pair", "expert_linear", "route_and_multiply", "multiply_and_sum")
 _LAYERS = 8  # enough for two with attention in a hybrid model
 _SMALL_TABLES = {"ngram_vocab_size_base": 1000, "engram_vocab_size": 1000, "engram_num_embeddings": None}
 _CONTEXT = 512  # tokens before a round's rows
@@ -81,9 +83,10 @@ class Layers:
             network.head(self.graph, packed, x)
         fusion.fuse(self.graph)
         matmuls = (
-            matmul_of(op, {parameter: self.graph[name] for parameter, name in op.buffers.items()})
+            matmul_of(part, {parameter: self.graph[name] for parameter, name in part.buffers.items()})
             for op in self.graph.ops
-            if op.name in ("linear", "expert_linear")
+            if op.name in _MATMULS
+            for part in pairs.parts_of(op)
         )
         self.matmuls = {matmul.key: matmul for matmul in matmuls}
 

@@ -3,17 +3,16 @@
 from recipec.codegen.kernel import power_of_two
 from recipec.codegen.kernels.layers.elementwise import COLUMN_BLOCK, launch_by_row
 from recipec.codegen.site import Site, blocks, lowers
-from recipec.ops import moe
 from recipec.ops.layers import elementwise, ranks
 
 _COLUMNS_PER_WARP = 256
 
 
-@lowers(ranks.sum_ranks, elementwise.add_normed, moe.sum_experts)
+@lowers(ranks.sum_ranks, elementwise.add_normed)
 def sum_ranks(site: Site) -> None:
     """One kernel serves the sums that see whole rows, and so can norm them."""
     capacity, columns = site["out"]
-    parts = site["parts"][0] if "parts" in site else site["shares"][1] if "shares" in site else 1
+    parts = site["parts"][0] if "parts" in site else 1
     block = power_of_two(columns if site.given("normed", "post_norm") else min(columns, COLUMN_BLOCK))
     site.launch(
         "sum_ranks",

@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.kernels.matmul.multiply import folded_into, launch_matmul, matmul_of, tile_of
+from recipec.codegen.kernels.matmul.together import launch_together, part_of
 from recipec.codegen.site import Site, blocks, has_pdl, lowers
 from recipec.codegen.tuning import tiles
 from recipec.codegen.tuning.tiles import Matmul, MatmulTile
-from recipec.ops.matmul import fused
+from recipec.ops.matmul import fused, pairs
 from recipec.ops.matmul import linear as ops
 from recipec.schema.buffers import ITEM_BYTES
 
@@ -20,11 +22,11 @@ _FINISHED_BY_A_WARP = 512  # columns at a time, in a matmul's last block
 _FINISHED_COLUMNS = 1024  # by a block of a launch of its own
 
 
-def _finish_norm(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
+def finish_norm(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
     groups, rows = site["squares"]
     constants: Constants = {"groups": groups, "square_rows": rows}
     crowded = shape.weight_left and power_of_two(groups) * tile.rows > _SQUARES_PER_THREAD * 32 * tile.warps
-    if tile.rows > _SHORT_ROWS or crowded:
+    if groups > 1 and (tile.rows > _SHORT_ROWS or crowded):
         site.reserve("totals", (rows,), "float32")
         site.launch("sum_squares", [rows // _SUM_ROWS], constants, tile_rows=_SUM_ROWS)
     return constants
@@ -60,7 +62,7 @@ def _rope_store(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
 
 # For the prologues and epilogues whose macros need more constants than their attributes.
 _PREPARATIONS: dict[object, Callable[[Site, Matmul, MatmulTile], Constants]] = {
-    fused.finish_norm: _finish_norm,
+    fused.finish_norm: finish_norm,
     fused.add_experts: _add_experts,
     fused.add_normed: _add_normed,
     fused.start_norm: _start_norm,
@@ -71,7 +73,28 @@ _PREPARATIONS: dict[object, Callable[[Site, Matmul, MatmulTile], Constants]] = {
 @lowers(ops.linear)
 def linear(site: Site) -> None:
     shape = matmul_of(site.op, site.buffers)
-    tile, sections = tile_of(site, shape), int(site.op.attributes.get("sections", 1))
+    _launch_linear(site, shape, tile_of(site, shape))
+
+
+@lowers(pairs.linear_pair)
+def linear_pair(site: Site) -> None:
+    own = part_of(site, "linear", "")
+    linear(own)
+    launch_together(site, [own, side_linear(site, own.launches[-1].kernel.warps if own.launches else 4)])
+
+
+def side_linear(site: Site, warps: int) -> Site:
+    """Lowers an op's second matmul, if it can with this many warps to a block."""
+    side = part_of(site, "linear", pairs.SIDE)
+    shape = matmul_of(side.op, side.buffers)
+    tile = tile_of(side, shape)
+    resized = replace(tile, warps=warps, columns=max(fused.SQUARE_GROUP, tile.columns * warps // tile.warps))
+    _launch_linear(side, shape, resized if shape.suits(resized) and shape.fits(resized, site.target) else tile)
+    return side
+
+
+def _launch_linear(site: Site, shape: Matmul, tile: MatmulTile) -> None:
+    sections = int(site.op.attributes.get("sections", 1))
     row_tiles, section_tiles = blocks(shape.rows, tile.rows), blocks(shape.outputs // sections, tile.columns)
     constants: Constants = {
         "sections": sections,

@@ -1,27 +1,53 @@
-"""Lowers the mixture of experts. Sorted or not, a pair is multiplied by the same loop, and gets the same bits."""
+"""Lowers the mixture of experts. Whichever op takes it, a pair goes through the same loop and gets the same bits."""
+
+from dataclasses import replace
 
 from recipec.codegen.kernel import Constants, power_of_two
+from recipec.codegen.kernels.matmul.linear import finish_norm, side_linear
 from recipec.codegen.kernels.matmul.multiply import launch_matmul, matmul_of, tile_of
+from recipec.codegen.kernels.matmul.together import launch_together, part_of
 from recipec.codegen.site import Site, blocks, lowers
+from recipec.codegen.tuning.tiles import TALL_ROWS, Matmul, MatmulTile
 from recipec.ops import moe
+from recipec.ops.matmul import fused
 
 _SORT_BLOCK = 2048  # pairs
+_SUMMED_COLUMNS = 256  # by a block of `sum_experts`
+_SUMMED_ROWS = 8  # the same, in a prompt: their sums of squares then fill a sector
+_ROUTED = ("logits", "count", "chosen", "shares", "arrivals", "preference", "expert_scales")  # by `route.j2`
 
 
 @lowers(moe.route)
 def route(site: Site) -> None:
-    capacity, picks = site["chosen"]
+    _launch_route(site, warps=1)
+
+
+def _launch_route(site: Site, warps: int) -> None:
     site.launch(
         "route",
-        [capacity],
-        warps=1,  # so that no step of the selection needs a barrier
-        early=["count", *site.given("bias")],
-        attributes=["experts", "scale", "logit_scale", "scoring", "renormalized"],
+        [blocks(site["chosen"][0], warps)],
+        _routing_constants(site),
+        warps=warps,
+        contract=False,  # as in the matmuls that choose experts for themselves
+        wgmma=False,
+        early=["count", *site.given("bias", "preference")],
+        attributes=["scale", "logit_scale", "renormalized"],
         least_total=moe.LEAST_TOTAL,
-        picks=picks,
-        logit_columns=site["logits"][1],
-        share_columns=site["shares"][1],
+        tile_rows=warps,
+        counters=site["arrivals"][0] if "arrivals" in site else None,
     )
+
+
+def _routing_constants(site: Site) -> Constants:
+    capacity, picks = site["chosen"]
+    return {
+        "capacity": capacity,
+        "picks": picks,
+        "experts": site.attribute("experts"),
+        "scoring": site.attribute("scoring"),
+        "logit_columns": site["logits"][1],
+        "share_columns": site["shares"][1],
+    }
 
 
 @lowers(moe.sort_pairs)
@@ -34,10 +60,77 @@ def sort_pairs(site: Site) -> None:
 @lowers(moe.expert_linear)
 def expert_linear(site: Site) -> None:
     shape = matmul_of(site.op, site.buffers)
+    # Right after the routing, it can do nothing early, but it can still start early.
+    waits_first = not shape.grouped and not site.is_settled("chosen")
+    if waits_first:
+        site.in_progress = None
     tile = tile_of(site, shape)
     pairs, column_tiles = shape.rows * shape.picks, blocks(shape.outputs, tile.columns)
     # Each expert's last tile may hold a single pair.
     row_tiles = min(pairs, (pairs + shape.experts * (tile.rows - 1)) // tile.rows)
     grid = [column_tiles, row_tiles] if shape.grouped else [pairs, column_tiles]
     constants: Constants = {"experts": shape.experts, "picks": shape.picks, "capacity": shape.rows}
-    launch_matmul(site, shape, tile, grid, ["chosen"], constants)
+    constants |= finish_norm(site, shape, tile) if "squares" in site else {}
+    launch_matmul(site, shape, tile, grid, [] if waits_first else ["chosen"], constants | {"waits_first": waits_first})
+
+
+@lowers(moe.sum_experts)
+def sum_experts(site: Site) -> None:
+    (capacity, columns), picks = site["out"], site["shares"][1]
+    rows, width = (
+        1 if capacity <= TALL_ROWS else _SUMMED_ROWS,
+        min(_SUMMED_COLUMNS, max(fused.SQUARE_GROUP, power_of_two(columns))),
+    )
+    site.launch(
+        "sum_experts",
+        [blocks(capacity, rows), blocks(columns, width)],
+        _result_constants(site, width),
+        warps=min(4, rows),
+        contract=False,  # as in `multiply_and_sum`
+        early=["count"],
+        picks=picks,
+        share_columns=picks,
+        tile_rows=rows,
+    )
+
+
+def _result_constants(site: Site, width: int) -> Constants:
+    """For the epilogues of a mixture's sum, of which a block has so many columns."""
+    columns, group = site["out"][1], fused.SQUARE_GROUP
+    return {
+        "columns": columns,
+        "out_tile": width,
+        "ragged_columns": columns % width > 0,
+        "square_group": group,
+        "tile_groups": width // group,
+        "square_rows": site["out_squares"][1] if "out_squares" in site else None,
+    }
+
+
+@lowers(moe.route_and_multiply)
+def route_and_multiply(site: Site) -> None:
+    """The blocks that multiply choose their own experts. Others store the routing, and run any second matmul."""
+    own = replace(part_of(site, site.op.name, ""), in_progress=None)  # it can take no step before it has waited
+    shape, tile, grid, constants = _self_routed(own)
+    constants |= finish_norm(own, shape, tile) if "squares" in site else {}
+    launch_matmul(own, shape, replace(tile, prefetch=0), grid, own.given("preference"), constants)
+    routing = replace(part_of(site, "route", ""), buffers={name: site.buffers[name] for name in site.given(*_ROUTED)})
+    _launch_route(routing, tile.warps)
+    launch_together(site, [own, routing, *([side_linear(site, tile.warps)] if "side_x" in site else [])])
+
+
+@lowers(moe.multiply_and_sum)
+def multiply_and_sum(site: Site) -> None:
+    shape, tile, grid, constants = _self_routed(site)
+    site.reserve("routed", (shape.rows * shape.picks, shape.outputs), site.buffers["out"].dtype)
+    constants |= _result_constants(site, tile.columns) | {"folded": ()}
+    launch_matmul(site, shape, tile, grid, site.given("logits", "preference"), constants)
+
+
+def _self_routed(site: Site) -> tuple[Matmul, MatmulTile, list[int], Constants]:
+    """For a matmul with a block for every pair and tile of columns, and whose tile has room for every row."""
+    shape = matmul_of(site.op, site.buffers)
+    tile, rows = tile_of(site, shape), power_of_two(shape.rows)
+    tile = replace(tile, rows=max(tile.rows, rows))
+    constants = _routing_constants(site) | {"routed_rows": max(tile.warps, rows)}
+    return shape, tile, [shape.rows * shape.picks, blocks(shape.outputs, tile.columns)], constants

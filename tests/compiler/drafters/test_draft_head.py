@@ -15,6 +15,7 @@ from recipec.compiler.passes.programs import finish, trace_some
 from recipec.compiler.recipe import open_recipe
 from recipec.compiler.resolve import resolve
 from recipec.compiler.weights.formats import quantizer
+from recipec.ops.matmul import pairs
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.bundle.validate import validate_bundle
 from recipec.runtime.messages import Sampling
@@ -186,13 +187,14 @@ def layouts_read(folder, changes=(), target="sm_90", **recipe):
     """Of the matmuls in a round's draft phase, but for routers: those of heads, and of layers that FP8 can hold."""
     heads, layers = set(), set()
     graph = round_of(write_recipe(folder / "default.yaml", **recipe), changes, target)
-    for op in graph.ops:
+    for op in (part for whole in graph.ops for part in pairs.parts_of(whole)):
         weight, layout = op.reads.get("weight", ""), op.attributes.get("layout", "plain")
-        if op.name in ("linear", "expert_linear") and op.phase == "verify":
+        multiplies = op.name in ("linear", "linear_pair") or ("experts" in op.attributes and weight)
+        if multiplies and op.phase == "verify":
             assert layout == "plain"
         elif op.name == "linear" and weight.endswith(("head", "embedding")):
             heads.add(layout)
-        elif op.name.endswith("linear") and not weight.endswith("router") and graph[op.reads["x"]].shape[1] % 32 == 0:
+        elif multiplies and not weight.endswith("router") and graph[op.reads["x"]].shape[1] % 32 == 0:
             layers.add(layout)
     return heads, layers
 
