@@ -21,6 +21,7 @@ TALL_ROWS = 64  # a tile of `multiply.j2` with fewer is short
 _IN_FLIGHT_BYTES = 28 << 10
 _BUSY_FRAGMENTS = 8  # to a multiprocessor: with fewer, each needs a warp of its own
 _EPILOGUE_BYTES = 3 << 10  # of shared memory, about what a pipelined block takes beside its stages
+_MMA_DEPTH = 16
 # The most outputs and the fewest inputs of a weight that is sliced: a wave of narrow blocks on an H100.
 _NARROW_PLAIN = (528, 2048)
 _NARROW_QUANTIZED = (8448, 1024)
@@ -101,7 +102,8 @@ class Matmul:
         brief = self.outputs <= self.inputs and self.outputs * self.inputs <= _BRIEF_ELEMENTS
         if self.experts or self.in_fp8 or (self.outputs > most_outputs and not brief) or self.inputs < fewest_inputs:
             return 1
-        return next((count for count in (4, 2) if self.inputs % (count * SCALED_DEPTH) == 0), 1)
+        unit = SCALED_DEPTH if self.quantized or self.outputs > most_outputs else _MMA_DEPTH
+        return next((count for count in (4, 2) if self.inputs % (count * unit) == 0), 1)
 
     @property
     def weight_left(self) -> bool:
@@ -185,7 +187,7 @@ class Matmul:
             deep_enough = tile.depth == SCALED_DEPTH
         else:
             deep_enough = not self.quantized or tile.depth % SCALED_DEPTH == 0
-        if not deep_enough or (self.slices > 1 and self.inputs // self.slices % tile.depth):
+        if not deep_enough or (self.quantized and self.slices > 1 and self.inputs // self.slices % tile.depth):
             return False
         if tile.rows >= TALL_ROWS:
             return not self.quantized or (tile.columns >= 64 and tile.warps in (4, 8))

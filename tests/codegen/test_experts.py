@@ -234,3 +234,16 @@ def test_a_sort_of_several_blocks(backend):
     for expert, size in enumerate(view(sizes)):
         expected = [pair for pair, other in enumerate(chosen[:1090].flatten().tolist()) if other == expert]
         assert view(members)[expert, :size].tolist() == expected
+
+
+@pytest.mark.gpu_tier("gpu-bfloat16")
+def test_a_router_whose_slices_end_within_a_step(backend):
+    case, outs = Case(backend), []
+    declare(case, "router", "plain", 20, 2112)
+    x = case.noise(200, 2112)
+    for capacity in (1, 8, 200) if case.where == "gpu" else (1, 40):
+        rows = given_rows(case, f"x {capacity}", x[-capacity:], capacity)
+        outs.append(rows_of(case, capacity, capacity).logits(rows, "router", f"out {capacity}"))
+    case.check()
+    first, *others = map(case.check(kernels_only=True), outs)
+    assert all(torch.equal(other[-1], first[-1]) for other in others)
