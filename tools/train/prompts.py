@@ -28,6 +28,8 @@ _GREEDY_TOKENS = 256  # of a self-written question's greedy answer, which by the
 _COOLER = 0.75  # of the usual temperature
 _DOCUMENT_SHARE, _FOREIGN_SHARE = 0.3, 0.2  # of what the model begins; of those
 _DOCUMENT_TOKENS, _FOREIGN_TOKENS = 480, 48
+# They stand in for people's texts, so they should be sane. Top-p would slow every step, by a sweep of flat rows.
+_FOR_QUESTIONS, _FOR_DOCUMENTS = Sampling(top_k=80), Sampling(temperature=0.85, top_k=50)
 _WORD_TRIES, _WORD_LETTERS = 20, 4  # at most, and at least
 
 Then = Callable[[tuple[int, ...]], None]  # hears a prompt
@@ -176,7 +178,7 @@ class Prompts:
             (self._ask if task.endswith("{text}") else self._finish_question)(task.format(text=text), then)
 
         most = min(_FOREIGN_TOKENS if is_foreign else _DOCUMENT_TOKENS, self._started.context // 4) or 1
-        policy = Sampling(max_tokens=most, min_tokens=most // 2, top_p=0.9, seed=next(self._seeds))
+        policy = replace(_FOR_DOCUMENTS, max_tokens=most, min_tokens=most // 2, seed=next(self._seeds))
         start = self._usable(self._encoded(opening, is_first=True))
         self._due.append(Ask(start, policy, "question" if is_held_out else "training", written))
 
@@ -191,7 +193,8 @@ class Prompts:
                 then((*start, *(token for token in tokens if token not in self._started.eos_token_ids)))
 
         most = min(_QUESTION_TOKENS, self._started.context // 4) or 1
-        self._due.append(Ask(start, Sampling(max_tokens=most, top_p=0.9, seed=next(self._seeds)), "question", written))
+        policy = replace(_FOR_QUESTIONS, max_tokens=most, seed=next(self._seeds))
+        self._due.append(Ask(start, policy, "question", written))
 
     def _ask(self, question: str, then: Then) -> None:
         try:
