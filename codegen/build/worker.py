@@ -26,12 +26,14 @@ def _compile(job: dict[str, Any], path: Path) -> dict[str, Any]:
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.compiler import get_ptxas
+    from triton.experimental.gluon._runtime import GluonASTSource
 
     signature = dict(job["signature"])
     aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if kind[0] == "*"}
     os.environ["DISABLE_MMA_V3"] = os.environ["DISABLE_MMA_V5"] = "0" if job["wgmma"] else "1"
+    kernel = load_kernel(job["text"], job["symbol"], path)
     made = triton.compile(
-        triton.compiler.ASTSource(load_kernel(job["text"], job["symbol"], path), signature, {}, aligned),
+        (GluonASTSource if kernel.is_gluon() else triton.compiler.ASTSource)(kernel, signature, {}, aligned),
         target=GPUTarget("cuda", job["capability"], 32),
         options={
             "num_warps": job["warps"],
@@ -69,3 +71,4 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    os._exit(0)  # or Triton would report as leaks the objects that Gluon still holds

@@ -28,7 +28,8 @@ class InterpreterDevice(CpuDevice):
 
     def _launch(self, launch, buffers):
         arguments = [self.view(buffers[a]) if isinstance(a, str) else a for a in launch.arguments]
-        with np.errstate(all="ignore"), _without_idle_work(), mock.patch.object(np, "matmul", _rounded_once):
+        rounding = mock.patch.object(np, "matmul", _rounded_once)
+        with np.errstate(all="ignore"), _without_idle_work(), _with_scalar_masks(), rounding:
             _interpreted(self._source_of(launch.kernel), launch.kernel)[launch.grid](*arguments)
 
 
@@ -39,7 +40,20 @@ def _rounded_once(left, right, dtype=np.float32):
 
 @functools.cache
 def _interpreted(text, name):
-    return load_kernel(text, name.partition("-")[0], Path(_SOURCES.name, f"{name}.py"))
+    from tests.support.kernels.gluon import standing_in  # it imports Triton
+
+    return load_kernel(standing_in(text), name.partition("-")[0], Path(_SOURCES.name, f"{name}.py"))
+
+
+def _with_scalar_masks():
+    """Triton gives a comparison of scalars the type of its operands, which it keeps when it is broadcast."""
+    import triton.language as tl
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def splat(builder, block, scalar, original=InterpreterBuilder.create_splat):
+        return original(builder, block, TensorHandle(scalar.data, tl.int1) if scalar.data.dtype == bool else scalar)
+
+    return mock.patch.object(InterpreterBuilder, "create_splat", splat)
 
 
 @contextlib.contextmanager
