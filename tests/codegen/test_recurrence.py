@@ -13,7 +13,7 @@ from recipec.compiler.ir.rows import Lanes
 from recipec.compiler.layers.recurrence import DeltaLayers, DeltaShape
 from recipec.schema import records
 from recipec.schema.records import MAX_WIDTH, Order, Request
-from tests.support.kernels.rig import TORCH, Case, assert_agree
+from tests.support.kernels.rig import BFLOAT16_BACKENDS, TORCH, Case, assert_agree
 from tests.support.kernels.rows import CONTEXT, as_stored, keep, kept_rows, packed, rows_at
 
 TINY = DeltaShape(2, 6, 16, 16, 4, "sigmoid")
@@ -199,6 +199,20 @@ def test_prompt_kernels(backend, shape):
     rows = 300 if backend[0] == "gpu" else 70
     stack.step((Lanes(2, 1), prompt(rows + 58)), [None, (0, 0, 1, 1), (1, 5, rows, rows)])
     assert stack.case.check()(stack.state)[:2].isfinite().all()
+
+
+@pytest.mark.gpu_tier("gpu-bfloat16-silu")
+@pytest.mark.slow(but=["emulated-silu"])
+@pytest.mark.parametrize("gate", ["silu", "sigmoid"])
+@pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
+def test_the_scan_of_whole_heads_on_repeated_keys_and_after_strong_decay(backend, gate):
+    stack = Stack(backend, DeltaShape(1, 2, 128, 128, 4, gate), slots=1)
+    text = stack.projected[0][0]
+    text[100:200, :256] = text[100, :256].clone()
+    text[10:30:3, -2:] = 1e5
+    stack.step((prompt(320),), [(0, 0, 5, 5)])
+    stack.step((prompt(320),), [(0, 5, 300, 300)])
+    assert stack.case.check()(stack.state)[0].isfinite().all()
 
 
 @pytest.mark.slow(but=["interpreter-shape3-1-True"])

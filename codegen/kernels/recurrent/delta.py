@@ -1,70 +1,54 @@
 """Lowers the gated delta rule: one launch for a layer of a round, three for one of a prompt, and one for a commit."""
 
+from functools import partial
+
 from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.kernels.recurrent.rings import ring_constants
 from recipec.codegen.site import Site, blocks, has_pdl, lowers
 from recipec.codegen.tuning.tiles import LINE_BYTES
 from recipec.ops.recurrent import delta as ops
 from recipec.schema.buffers import ITEM_BYTES
-from recipec.schema.records import MAX_WIDTH
 from recipec.schema.targets import SHARED_KIB
 
-_STEP_WARPS = 8  # for a whole head, whose norm needs all its values. Each first stages one row of a tile
+_STEP_WARPS = 8  # for a whole head, whose norm needs all its values
 _FEW_LANES = 8  # up to here, where the blocks land matters more than how many run at once
 _STEP_REGISTERS = 128  # so that a block fits beside another, or beside the matmul before it
-_KEY_SLICE = 32  # neighbouring keys, which 8 threads share
-_STAGED_SCALARS = 32  # a row's decay and strength, padded to a cache line
-_COMMIT_VALUES = 64  # to a block
+_NARROW_ROUND = 8  # rows, whose inputs fit those registers beside the matrix
+_WIDE_STEP_REGISTERS = 168
+_COMMIT_VALUES = 32  # to a block, and so a line of a record's corrections
 _COMMIT_WARPS = 8
 _SOLVE_WARPS = 4
+_SOLVE_BLOCKS = 512  # from here on, a block does once what the heads of a group share
 _STRETCH_ROWS = 16  # float32 holds the decay over half of them, and its inverse, down to a floor of -10
 _SCAN_VALUES = {"bfloat16": 64, "float32": 16}  # to a block
 _SCAN_WARPS = 4
-_SCAN_STAGE_KIB = 96  # of shared memory for each stage, with room to spare
+_SCAN_STAGE_KIB = 72  # of shared memory for each stage, with room to spare
+_SM90_SCAN_BUFFERS = 3
+_SM90_SCAN_REGISTERS = 232
 _GATE_ROWS = 16
 
 
 @lowers(ops.delta_steps)
 def delta_steps(site: Site) -> None:
-    # One kernel serves every width, whatever it records. So a row's bits cannot depend on either.
-    recorded, checkpoints = "records" in site, bool(site.op.attributes["checkpoints"])
-    if not recorded:
-        site.reserve("records", (1,), "float32")
     channels, taps = site["conv"]
-    _, heads, value_size, key_size = site["state"]
-    batch = int(site.op.attributes["batch"])
-    line = LINE_BYTES // ITEM_BYTES["float32"]
-    stage_columns = 2 * _padded(key_size) + 2 * _padded(value_size) + _STAGED_SCALARS
-    stage_columns += _padded(key_size) * ("gates" in site)
-    site.reserve("staged", (batch, heads, MAX_WIDTH, stage_columns), "float32")
+    batch, width = site.integers("batch", "width").values()
     site.launch(
         "delta_steps",
-        [heads, batch],
+        [site["state"][1], batch],
         _geometry(site, _key_heads(site, channels)),
         ring_constants(site),
         warps=_STEP_WARPS,
-        registers=_STEP_REGISTERS,
+        registers=_STEP_REGISTERS if width <= _NARROW_ROUND or batch > _FEW_LANES else _WIDE_STEP_REGISTERS,
         spread=batch <= _FEW_LANES,
         eager=batch <= _FEW_LANES,
-        # With one slice a thread may hold a single product. If that were contracted into a sum across threads, each
-        # would round a correction in its own way, and only one of those is recorded.
-        contract=key_size > _KEY_SLICE,
-        early=["lanes", "ring", "conv", "a_log", "dt_bias", "norm"],
-        scalars=site.integers("layer", "first_lane")
-        | {
-            "capacity": site["out"][0],
-            "corrections": int(recorded and not checkpoints),
-            "matrices": int(recorded and checkpoints),
-        },
-        attributes=["gate", "eps"],
+        contract=False,
+        early=["lanes", "state", "ring", "conv", "a_log", "dt_bias", "norm"],
+        scalars=site.integers("layer", "first_lane") | {"capacity": site["out"][0]},
+        attributes=["gate", "eps", "checkpoints"],
         stride=site["projected"][1],
         taps=taps,
-        tile_rows=_STEP_WARPS,
-        stage_columns=stage_columns,
-        staged_scalars=_STAGED_SCALARS,
-        key_slice=min(_KEY_SLICE, _padded(key_size)),
-        prefetch_lines=power_of_two(value_size * key_size // line + 1) // 2 if has_pdl(site.target) else 0,
-        line=line,
+        width=power_of_two(width),
+        step_warps=_STEP_WARPS,
     )
 
 
@@ -74,55 +58,53 @@ def delta_chunks(site: Site) -> None:
     _, heads, value_size, key_size = site["state"]
     batch, width = site.integers("batch", "width").values()
     chunk, dtype = ops.CHUNK_ROWS, site.buffers["mixed"].dtype
-    chunks = blocks(width, chunk)
+    chunks, key_heads, by_channel = blocks(width, chunk), _key_heads(site, site["mixed"][1]), "gates" in site
     # [i, j]: from what the matrix before the chunk lacks of row j to correction i; from correction j to output i.
-    site.reserve("inverses", (batch, chunks, heads, chunk, chunk), "float32")
-    site.reserve("scores", (batch, chunks, heads, chunk, chunk), "float32")
-    # Each row's factors for its key and query as they read that matrix, for its key in the next one, and its decay.
-    # Where channels decay apart, the first three are applied beforehand, and only the whole chunk's decay is left.
-    by_channel = "gates" in site
-    site.reserve("scales", (batch, chunks, heads, _padded(key_size) if by_channel else 4 * chunk), "float32")
-    if by_channel:
-        site.reserve("decayed", (batch, chunks, heads, 3, chunk, _padded(key_size)), dtype)
-    site.reserve("plain", (batch, chunks * chunk, heads * value_size), "float32")  # outputs before their norm
-    geometry, stride = _geometry(site, _key_heads(site, site["mixed"][1])), site["projected"][1]
+    site.reserve("inverses", (batch, chunks, heads, chunk, chunk), dtype)
+    site.reserve("scores", (batch, chunks, heads, chunk, chunk), dtype)
+    # Keys and queries of length 1, and each row's decay from the chunk's start and to its end. Where channels decay
+    # apart, those are applied beforehand, which makes the keys two, and only the whole chunk's decay is left.
+    site.reserve("units", (batch, chunks, 3 * heads if by_channel else 2 * key_heads, chunk, _padded(key_size)), dtype)
+    site.reserve("scales", (batch, chunks, heads, _padded(key_size) if by_channel else 2 * chunk), "float32")
+    shared = _geometry(site, key_heads) | {"dtype": dtype, "chunk": chunk, "stride": site["projected"][1]}
     scalars = site.integers("layer", "first_lane") | {"chunks": chunks}
+    solved_heads = 1 if by_channel or key_heads * chunks * batch < _SOLVE_BLOCKS else heads // key_heads
     site.launch(
         "delta_solve",
-        [heads, chunks, batch],
-        geometry,
+        [heads // solved_heads, chunks, batch],
+        shared,
         warps=_SOLVE_WARPS * (1 + by_channel),
-        stretch=_STRETCH_ROWS,
-        early=["lanes", "a_log", "dt_bias"],
-        scalars=scalars,
-        dtype=dtype,
-        chunk=chunk,
-        stride=stride,
-    )
-    block = min(_SCAN_VALUES[dtype], _padded(value_size))
-    site.launch(
-        "delta_scan",
-        [heads * blocks(value_size, block), batch],
-        geometry,
-        warps=_SCAN_WARPS,
-        stages=1 if dtype == "float32" else SHARED_KIB[site.target] // _SCAN_STAGE_KIB,
         early=["lanes"],
-        scalars=scalars,
-        dtype=dtype,
-        chunk=chunk,
-        block=block,
+        scalars=scalars | {"solved_heads": solved_heads},
+        stretch=_STRETCH_ROWS,
     )
+    site.reserve("plain", (batch, chunks * chunk, heads * value_size), dtype)  # outputs before their norm
+    _scan(site, shared, scalars)
     site.launch(
         "delta_gate",
         [heads, blocks(width, _GATE_ROWS), batch],
-        geometry,
+        shared,
         early=["lanes"],
         scalars=scalars,
         attributes=["gate", "eps"],
-        chunk=chunk,
         tile_rows=_GATE_ROWS,
-        stride=stride,
     )
+
+
+def _scan(site: Site, shared: Constants, scalars: dict[str, int]) -> None:
+    _, heads, value_size, key_size = site["state"]
+    batch, dtype = int(site.op.attributes["batch"]), site.buffers["mixed"].dtype
+    block = min(_SCAN_VALUES[dtype], _padded(value_size))
+    launch = partial(site.launch, early=["lanes"], scalars=scalars)
+    grid = [heads * blocks(value_size, block), batch]
+    if (site.target, dtype, value_size, key_size) == ("sm_90", "bfloat16", 128, 128) and "gates" not in site:
+        registers = _SM90_SCAN_REGISTERS
+        launch(
+            "delta_scan_sm90", grid, shared, registers=registers, thread_registers=registers, buffers=_SM90_SCAN_BUFFERS
+        )
+    else:
+        stages = 1 if dtype == "float32" else SHARED_KIB[site.target] // _SCAN_STAGE_KIB
+        launch("delta_scan", grid, shared, warps=_SCAN_WARPS, stages=stages, block=block)
 
 
 @lowers(ops.commit_deltas)
@@ -138,6 +120,7 @@ def commit_deltas(site: Site) -> None:
         scalars={"capacity": capacity},
         attributes=["checkpoints"],
         block=_COMMIT_VALUES,
+        line=LINE_BYTES // ITEM_BYTES["float32"] if has_pdl(site.target) else 0,
         columns=columns,
     )
 
