@@ -1,7 +1,8 @@
 """A kernel's source, rendered from a template and specialised.
 
-A Triton template is its kernel's body, and may set `functions` to the device functions that it calls. It sees its
-lowering's constants, the kernel's `parameters`, the records of `schema.records`, and the macro files named below.
+A Triton template is its kernel's body, and may set `functions` to the device functions that it calls, and `gluon` if
+it is in that dialect. It sees its lowering's constants, the kernel's `parameters`, the records of `schema.records`, and
+the macro files named below.
 """
 
 import functools
@@ -37,6 +38,7 @@ _MACRO_FILES = {"c": "common", "hc": "hyperconnections"} | {
         "rope",
         "latent_rope",
         "softmax",
+        "merging",
         "selector",
         "rings",
         "delta",

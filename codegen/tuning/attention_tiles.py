@@ -1,14 +1,21 @@
 """The tiles of dense and sparse attention. They are never tuned, since they settle a row's bits."""
 
+import math
 from dataclasses import dataclass, replace
 
 from recipec.codegen.kernel import power_of_two
 from recipec.schema.buffers import PAGE_TOKENS, DType
-from recipec.schema.targets import SHARED_KIB
+from recipec.schema.targets import MULTIPROCESSORS, SHARED_KIB
 
 _WIDE_HEAD = 256  # dimensions; a latent is wider
 _CROWDED_BLOCKS = 2048  # several times what a large GPU holds at once
 _SPLITS_PER_BLOCK = 4
+_NARROW_HEAD = 64
+_TEAM_ROWS = 64
+_ROUND_BLOCKS = 128  # of one row over a long context: about one to each multiprocessor of a large GPU
+_FEW_SPLITS = 16  # so that no split has a second page within the first 1,024 tokens
+_FETCHING_BLOCKS = 512
+_FEW_QUERIES = 128
 
 
 @dataclass(frozen=True)
@@ -18,6 +25,22 @@ class AttentionTile:
     stages: int
     registers: int | None = None
     splits_per_block: int = 1  # of the KV cache, taken one after the other
+
+
+@dataclass(frozen=True)
+class WarpgroupTile:
+    rows: int  # 64 to each team, which is a warpgroup that attends
+    keys: int  # of a step
+    buffers: int  # steps that shared memory holds
+    team_registers: int  # of a thread
+    fetch_registers: int  # of a thread of the warpgroup that fetches
+    held: int = 0  # dimensions of the queries that stay in registers, which spares shared memory's bandwidth
+
+    @property
+    def registers(self) -> int:
+        """Of each thread at launch, before the warpgroups divide them."""
+        teams = self.rows // _TEAM_ROWS
+        return (teams * self.team_registers + self.fetch_registers) // (teams + 1)
 
 
 @dataclass(frozen=True)
@@ -34,8 +57,11 @@ def attention_tile(
     """Stages change when pages are fetched, and no arithmetic."""
     if dtype == "float32":
         return AttentionTile(16, warps=4, stages=1)
-    shared, wide_page = SHARED_KIB[target] * 1024, 2 * PAGE_TOKENS * power_of_two(head_size) * 2
-    page_bytes = wide_page // (1 + fp8)  # of one head's keys and values
+    shared, wide_page, page_bytes = (
+        SHARED_KIB[target] * 1024,
+        _page_bytes(head_size, False),
+        _page_bytes(head_size, fp8),
+    )
     # The queries of 64 rows take half as much as a wide page, and must fit beside one with room to spare.
     rows = 16 if split_kv else 64 if 2 * wide_page <= shared else 32 if wide_page < shared else 16
     held = rows * (power_of_two(head_size) + PAGE_TOKENS) * 2  # bytes of the queries and their scores
@@ -47,6 +73,55 @@ def attention_tile(
     if not paged and stages > 2:
         stages = (stages + 1) // 2  # an address from a page table takes two stages to each page, and a ring's one
     return AttentionTile(rows, warps=8 if head_size > _WIDE_HEAD else 4, stages=stages)
+
+
+def warpgroup_tile(target: str, dtype: DType, head_size: int, fp8: bool, pairs: int) -> WarpgroupTile | None:
+    """For a prompt of this many `pairs` in all, if the kernel for sm_90 suits it. Only its `keys` settle any bits."""
+    if target != "sm_90" or dtype != "bfloat16" or head_size not in (64, 128, _WIDE_HEAD):
+        return None
+    wide = head_size == _WIDE_HEAD
+    keys = PAGE_TOKENS if wide else 2 * PAGE_TOKENS
+    if pairs <= _TEAM_ROWS * MULTIPROCESSORS[target]:
+        return WarpgroupTile(_TEAM_ROWS, keys, 2 if wide else 3, 232, 120)
+    if fp8:
+        return WarpgroupTile(2 * _TEAM_ROWS, keys, 2, 216, 72)
+    if wide:
+        return WarpgroupTile(2 * _TEAM_ROWS, keys, 2, 240, 24, held=head_size // 2)
+    return WarpgroupTile(2 * _TEAM_ROWS, keys, 2, 232, 40)
+
+
+def attends_in_one_launch(target: str, dtype: DType, head_size: int, fp8: bool) -> bool:
+    """Whether a round can. Its kernel holds a page in shared memory, and at most half as much beside it."""
+    fits = 3 * _page_bytes(head_size, fp8) // 2 <= SHARED_KIB[target] * 1024
+    return dtype == "bfloat16" and head_size >= _NARROW_HEAD and fits
+
+
+def round_splits(kv_heads: int, most: int) -> int:
+    return min(most, max(_FEW_SPLITS, power_of_two(-(-_ROUND_BLOCKS // kv_heads))))
+
+
+def round_tile(
+    target: str, head_size: int, fp8: bool, pairs: int, lanes: int, lane_blocks: int, kv_splits: int
+) -> AttentionTile:
+    """For a round in one launch, where each tile of a lane's `pairs` has `lane_blocks`. Its stages are whole pages."""
+    rows = 8 if pairs <= 8 else 16
+    blocks = -(-pairs // rows) * lanes * lane_blocks
+    if blocks >= _SPLITS_PER_BLOCK * _CROWDED_BLOCKS and min(lanes, kv_splits) >= _SPLITS_PER_BLOCK:
+        return AttentionTile(rows, warps=4, stages=1, splits_per_block=_SPLITS_PER_BLOCK)
+    # More blocks hide each other's waits, and each must leave room for the matmuls' that start beside it.
+    ahead = blocks <= _FETCHING_BLOCKS and 5 * _page_bytes(head_size, fp8) <= SHARED_KIB[target] * 1024
+    return AttentionTile(rows, warps=4, stages=1 + ahead)
+
+
+def merged_heads(heads: int, head_size: int, rows: int) -> int:
+    """To a block of four warps. Few queries are done soonest with one column to a thread, and many with four."""
+    columns = 128 if rows * heads <= _FEW_QUERIES else 512
+    return math.gcd(heads, 4, max(1, columns // power_of_two(head_size)))
+
+
+def _page_bytes(head_size: int, fp8: bool) -> int:
+    """Of one head's keys and values."""
+    return 2 * PAGE_TOKENS * power_of_two(head_size) * (1 if fp8 else 2)
 
 
 def for_crowd(tile: AttentionTile, head_size: int, lanes: int, kv_splits: int, blocks: int) -> AttentionTile:

@@ -15,6 +15,7 @@ from recipec.compiler.layers.kv_cache import declare_rings
 from recipec.compiler.layers.vision import declare_images
 from recipec.compiler.passes import fusion, random_weights, round
 from recipec.compiler.passes.arena import plan_scratch
+from recipec.compiler.passes.attention_fusion import fuse_attention
 from recipec.compiler.passes.held_weights import Held, held
 from recipec.compiler.resolve import Resolved
 from recipec.compiler.weights.formats.segments import Segment, Segments
@@ -95,6 +96,7 @@ def trace_some(spec: Spec, models: Sequence[Held], entries: Sequence[Entry]) -> 
                 round.restore(graph)
         fusion.drop_unused(graph)
         fusion.fuse(graph)
+        fuse_attention(graph)
     storage.sizes.setdefault("pages", ALIGNMENT)  # the engine counts pages even where every layer has a ring
     return storage, graphs
 

@@ -14,7 +14,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from recipec.ops.attention.cache import read_entries, write_entries
 from recipec.ops.layers.elementwise import normalized
 from recipec.ops.recurrent.rings import live_lanes
-from recipec.ops.registry import In, MaybeIn, Out, op, op_with
+from recipec.ops.registry import In, InOut, MaybeIn, Out, op, op_with
 from recipec.schema.records import Place, Request, Row
 
 
@@ -194,6 +194,7 @@ def attention(
     out: Out,
     gates: MaybeIn = None,
     sinks: MaybeIn = None,
+    arrivals: MaybeIn = None,
     *,
     first_lane: int,
     batch: int,
@@ -215,6 +216,9 @@ def attention(
 
     A row sees at most `window` positions. Scores are bounded as `cap` x tanh(score / `cap`). A head's entry of `sinks`
     is one more score, whose value is 0. Queries are multiplied by 1 + `growth` x log(1 + POSITION // `growth_period`).
+
+    Given `arrivals`, a zero for each head of each row, a round's kernel merges its own KV splits. It counts them there,
+    and puts the zeros back.
     """
     for slot, own, position in live_lanes(lanes, first_lane, batch):
         end = position + own.stop - own.start
@@ -228,3 +232,32 @@ def attention(
             periods = torch.arange(position, end)[:, None] // growth_period
             grown = (grown * (1 + growth * periods.log1p())).to(grown.dtype)
         store_gated(out, own, attended(grown, entries, visible, scale, cap, sinks), gates, first_gate)
+
+
+@op_with([read_entries, attention])
+def rope_attention(
+    qkv: In,
+    angles: In,
+    rows: In,
+    count: In,
+    page_table: In,
+    cache: InOut,
+    out: Out,
+    q_norm: MaybeIn = None,
+    k_norm: MaybeIn = None,
+    *,
+    eps: float = 0.0,
+    value_norm: bool = False,
+    borrows: bool = False,
+    **options: Any,
+) -> None:
+    """`rope_store`, or `rope_queries` if it `borrows` its cache, and then `attention`. All lanes are a round's."""
+    queries = torch.empty_like(out)
+    if borrows:
+        assert q_norm is not None
+        rope_queries(qkv, angles, count, queries, q_norm, eps=eps)
+    else:
+        own: dict[str, Any] = {name: options[name] for name in ("k_scale", "v_scale", "layer") if name in options}
+        own |= {"eps": eps, "value_norm": value_norm}
+        rope_store(qkv, angles, rows, count, page_table, queries, cache, q_norm, k_norm, **own)
+    attention(queries, cache, page_table, rows, count=count, out=out, **options)

@@ -37,19 +37,20 @@ HEAVY = {"linear", "embed", "rms_norm"} | ops_of("dense") | HYBRID | WINDOWS
 
 QWEN = ops_of("ngrams") | {"rope_angles", "rope_store", "compress_keys", "mix_streams", "norm_streams", "split_streams"}
 GLM = {"linear_by_head", "store_latents", "pool_keys", "collapse_streams", "average_streams", "join_rows"}
+DENSE = {"attention", "rope_attention", "fill_bytes"}
 MTP = HYBRID | {"keep_boundary"}
 DEEPSEEK = WINDOWS | ops_of("ngrams", "moe") | {"score_groups", "choose_groups", "keep_boundary"}
 DEEPSEEK |= {"linear_pair", "spread_rows", "collapse_streams", "inject", "average_streams", "join_rows"}
 ABSENT = {
     "copy": MTP | WINDOWS | {"add", "continue_copy", "draw_drafts", "settle_drafter", "fill"},
-    "draft_model": MTP | WINDOWS | {"add", "copy_drafts", "rope_store"},
-    "mtp": GLM | WINDOWS | {"copy_drafts", "settle_drafter", "fill", "attention"},
-    "glm": QWEN | WINDOWS | {"copy_drafts", "settle_drafter", "fill", "attention", "add"},
-    "dspark": MTP - DEEPSEEK | {"copy_drafts", "settle_drafter", "fill", "attention", "rope_store", "add"},
+    "draft_model": MTP | WINDOWS | {"add", "copy_drafts", "rope_store", "rope_attention"},
+    "mtp": GLM | WINDOWS | {"copy_drafts", "settle_drafter", "fill", *DENSE},
+    "glm": QWEN | WINDOWS | {"copy_drafts", "settle_drafter", "fill", *DENSE, "add"},
+    "dspark": MTP - DEEPSEEK | {"copy_drafts", "settle_drafter", "fill", *DENSE, "rope_store", "add"},
 }
 # See the test file of each op's module and, for those that are fused away, test_layers.py.
 ELSEWHERE = ops_of("cache", "chain", "dflash2", "packing", "ranks", "standalone", "vision")
-ELSEWHERE |= {"sum_experts", "fill_bytes", "swiglu", "geglu", "add_normed", "rope_queries"}
+ELSEWHERE |= {"sum_experts", "swiglu", "geglu", "add_normed", "rope_queries"}
 
 
 class CheckingDevice(CpuDevice):

@@ -92,7 +92,7 @@ def launches(recipe, layers):
 def test_a_layer_of_one_row_takes_the_launches_of_one_of_qwen3():
     pytest.importorskip("triton", reason="Triton installs on Linux only")
     gemma, qwen = (launches(name, 3) - launches(name, 2) for name in ("gemma-4-31b-random", "qwen3-8b-eagle3-random"))
-    assert gemma == qwen and gemma.total() == 7
+    assert gemma == qwen and gemma.total() == 5
 
 
 @pytest.mark.parametrize(

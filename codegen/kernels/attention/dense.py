@@ -1,4 +1,4 @@
-"""Lowers attention. A round's context is cut into KV splits, whose results are merged; a prompt's is not."""
+"""Lowers RoPE and the KV cache, and launches the attention kernels that suit any GPU, head size and number type."""
 
 import math
 from collections.abc import Sequence
@@ -15,9 +15,7 @@ from recipec.schema.targets import capability
 MAX_KV_SPLITS = 64
 
 _KV_SPLIT_BLOCKS = 256  # that one lane should be able to keep busy: about two to each multiprocessor of a large GPU
-_ROPE_HEADS = 16  # to a block
-_WIDE_ROPE_HEADS = 4  # if they are wide, or rotate only in part
-_NARROW_HEAD = 128
+_ROPE_BLOCK = 1024  # elements
 _SETTLED_BLOCK = 8192  # elements
 _MERGED_BY_A_WARP = 2048  # values, at most
 _MERGING_REGISTERS = 128  # so that ptxas starts every load before it waits for one
@@ -81,7 +79,8 @@ def rope_angles(site: Site) -> None:
 @lowers(ops.rope_store)
 def rope_store(site: Site) -> None:
     *_, kv_heads, _, size = site["cache"]
-    rotate_heads(site, kv_heads, size, early=["count", "rows", "page_table", "angles"])
+    stored_heads = 0 if site.attribute("borrows") else kv_heads
+    rotate_heads(site, stored_heads, size, early=["count", "rows", "page_table", "angles"])
 
 
 @lowers(ops.rope_queries)
@@ -92,12 +91,13 @@ def rope_queries(site: Site) -> None:
 def rotate_heads(site: Site, kv_heads: int, size: int, early: Sequence[str]) -> None:
     capacity, stride = site["qkv"]
     heads, rotary = site["queries"][1] // size, site["angles"][1]
-    block = _ROPE_HEADS if rotary == size and size <= _NARROW_HEAD else _WIDE_ROPE_HEADS
+    block = max(1, _ROPE_BLOCK // power_of_two(size))
     site.launch(
         "rope_store",
         [capacity, blocks(heads + 2 * kv_heads, block)],
         cache_constants(site) if "cache" in site else {"ring": 0, "fp8": False},
-        early=early,
+        contract=False,
+        early=[*early, *site.given("q_norm", "k_norm")],
         scalars=ring_scalars(site),
         attributes=["eps", "value_norm"],
         heads=heads,
@@ -131,22 +131,9 @@ def store_latents(site: Site) -> None:
     )
 
 
-@lowers(ops.attention)
-def attention(site: Site) -> None:
-    # In a round, page j belongs to split j mod kv_splits. A prompt's row walks its pages in order, however the prompt
-    # is cut into chunks. Neither kind's arithmetic varies with the shape, so a row's bits do not depend on its company.
-    if site.op.attributes["prompt"]:
-        attend_densely(site)
-        return
-    kv_splits = kv_split_count(site)
-    reserve_kv_splits(site, kv_splits, site["cache"][-1])
-    attend_densely(site, kv_splits)
-    merge_kv_splits(site, kv_splits)
-
-
 def kv_split_count(site: Site) -> int:
     reach = reach_of(site)
-    useful = MAX_KV_SPLITS if reach is None else min(MAX_KV_SPLITS, pages_for(reach) + 1)
+    useful = MAX_KV_SPLITS if reach is None else min(MAX_KV_SPLITS, pages_for(max(reach, 1)) + 1)
     return power_of_two(min(useful, blocks(_KV_SPLIT_BLOCKS, site["cache"][-3])))
 
 

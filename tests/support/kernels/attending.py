@@ -8,6 +8,7 @@ from recipec.compiler.layers import Blocks
 from recipec.compiler.layers.attention import attention, rope_angles
 from recipec.compiler.layers.kv_cache import ring_pages
 from recipec.compiler.layers.selection import Selector
+from recipec.compiler.passes.attention_fusion import fuse_attention
 from recipec.schema import records
 from recipec.schema.buffers import PAGE_TOKENS, pages_for
 from recipec.schema.records import MAX_WIDTH, Span
@@ -110,6 +111,7 @@ class Layer:
             if position < self.shift:
                 rows[:1] = self.poison(1)
         self.step(layout, work)
+        fuse_attention(self.case.graph)
         self.case.check()
 
     def kept(self, *arguments, **options):

@@ -24,6 +24,7 @@ _EARLY = {}  # by kernel: the parameters that its lowering says it reads before 
 _SOURCES = {}
 _HOST_WRITTEN = {"report_logprobs": {"request"}}  # it reads early a field that no kernel writes
 _PDL_WAIT = "gdc_wait()"
+_PDL_LEAVE = "return  # without waiting"
 _NIBBLES = re.compile(
     r"{ \.reg \.b32 c, p; shr\.u32 c, \$1, (\d); and\.b32 c, c, 0x(\w{4})\2; mov\.b32 p, 0x(\w{4})\3; "
     r"fma\.rn\.bf16x2 \$0, c, p, \$2; }"
@@ -43,6 +44,7 @@ Site._add = _noting_early(Site._add)
 
 
 def _mended(text):
+    text = text.replace(_PDL_LEAVE, "return tl.pdl_leave()")
     return text.replace(_IMPORT, "").replace(_PDL_WAIT, "tl.pdl_wait()").replace("gdc_launch_dependents()", "pass")
 
 
@@ -66,10 +68,12 @@ class EmulatedDevice(InterpreterDevice):
                 mended = functools.partialmethod(_call_with_original, method, getattr(InterpreterBuilder, name))
                 patches.enter_context(mock.patch.object(InterpreterBuilder, name, mended))
             patches.enter_context(mock.patch.object(tl, "pdl_wait", guard.pdl_wait, create=True))
+            patches.enter_context(mock.patch.object(tl, "pdl_leave", guard.pdl_leave, create=True))
             patches.enter_context(mock.patch.object(tl, "inline_asm_elementwise", guard.inline_asm))
             patches.enter_context(mock.patch.object(InterpreterBuilder, "create_barrier", guard.barrier))
             super()._launch(launch, buffers)
         guard.end_block()
+        assert guard.has_waited, f"no block of {launch.kernel} waits for the launch before it"
 
     def _extent(self, buffer):
         """Its address, its size, and the size and number of its arena's blocks."""
@@ -86,6 +90,7 @@ class _Guard:
         self._kernel, self._extents, self._uses_pdl, self._waiting = kernel, extents, uses_pdl, False
         self._block = None
         self._early = _EARLY[kernel] | _HOST_WRITTEN.get(kernel.partition("-")[0], set())
+        self.has_waited = not uses_pdl
 
     def set_grid_idx(self, original, *index):
         self.end_block()
@@ -109,6 +114,9 @@ class _Guard:
         self._owners(TensorHandle(addresses, tl.int64), TensorHandle(np.array([True]), tl.int1))
 
     def pdl_wait(self):
+        self._waiting, self.has_waited = False, True
+
+    def pdl_leave(self):
         self._waiting = False
 
     def end_block(self):
@@ -171,7 +179,7 @@ def _cast(original, source, destination):
 def _cast_float(original, source, destination, rounding):
     if destination.scalar == tl.float8e4nv:
         codes = torch.tensor(source.data).to(torch.float8_e4m3fn).view(torch.uint8)
-        return TensorHandle(codes.numpy(), tl.float8e4nv)
+        return TensorHandle(np.where(np.isnan(source.data), np.uint8(0x7F), codes.numpy()), tl.float8e4nv)
     if source.dtype == tl.float8e4nv:
         return TensorHandle(_widened(source).data.astype(np.float16), tl.float16)
     return original(source, destination, rounding)

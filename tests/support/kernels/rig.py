@@ -95,7 +95,7 @@ class Lockstep:
         rounds = any(buffers[name].dtype == "bfloat16" for name in op.writes.values())
         for parameter, name in (op.writes | op.workspace).items():
             actual, expected = self._copy.view(buffers[name]), self.reference.view(buffers[name])
-            if op.name == "rope_store" and actual.dtype == torch.uint8:
+            if op.name in ("rope_store", "rope_attention") and actual.dtype == torch.uint8:
                 _assert_same_codes(actual, expected, name)
             elif parameter in op.writes:
                 assert_agree(actual, expected, "bfloat16" if rounds else "float32", f"{op.name}: {name}")

@@ -1,0 +1,52 @@
+"""Makes one op of all that a round does between a layer's qkv matmul and its output matmul. No bit of a row changes
+with what its graph lets this fold.
+"""
+
+import math
+from collections import Counter
+from dataclasses import replace
+
+from recipec import ops
+from recipec.compiler.ir.graph import Graph
+from recipec.schema.program import Op
+
+_ROTATIONS = ("rope_store", "rope_queries")
+
+
+def fuse_attention(graph: Graph) -> None:
+    """Runs after `fusion.fuse`, which leaves to it only the RoPE that no matmul can take."""
+    if not (rounds := [op for op in graph.ops if _attends_in_round(op)]):
+        return
+    queries = max(_count_queries(graph, op) for op in rounds)
+    arrivals = graph.scratch("split_arrivals", (queries,), "int32")
+    graph.emit(ops.layers.fill.fill_bytes, out=arrivals, seed=0, mask=0, base=0)
+    fused = [replace(graph.ops.pop(), phase=graph.ops[0].phase)]
+    readers = Counter(name for op in graph.ops for name in op.reads.values())
+    for op in graph.ops:
+        if _attends_in_round(op):
+            op = replace(op, reads=op.reads | {"arrivals": arrivals.name})
+            name = op.reads["queries"]
+            if fused[-1].name in _ROTATIONS and fused[-1].writes["queries"] == name and readers[name] == 1:
+                op = _joined(fused.pop(), op)
+        fused.append(op)
+    graph.ops = fused
+
+
+def _attends_in_round(op: Op) -> bool:
+    return op.name == "attention" and not op.attributes["prompt"]
+
+
+def _count_queries(graph: Graph, attention: Op) -> int:
+    return math.prod(graph[attention.writes["out"]].shape) // graph[attention.reads["cache"]].shape[-1]
+
+
+def _joined(rope: Op, attention: Op) -> Op:
+    reads = {name: buffer for name, buffer in (rope.reads | attention.reads).items() if name != "queries"}
+    borrows = {} if "cache" in rope.writes else {"borrows": True}
+    return replace(
+        attention,
+        name="rope_attention",
+        reads=reads,
+        writes=attention.writes | {"cache": reads["cache"]},
+        attributes=rope.attributes | attention.attributes | borrows,
+    )
