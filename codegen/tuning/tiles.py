@@ -1,4 +1,4 @@
-"""A matmul's tile: a measured one, or else by a rule from the GPU's multiprocessors (SMs) and shared memory."""
+"""A matmul's tile: one that `recipec tune` measured, or else by a rule from the GPU's size."""
 
 import functools
 import math
@@ -17,9 +17,9 @@ LINE_BYTES = 128  # of the L2 cache
 SCALED_DEPTH = 128  # of a step whose sum takes one float scale; a step over any quantized weight is a multiple
 TALL_ROWS = 64  # a tile of `multiply.j2` with fewer is short
 
-# Bytes of a weight that a multiprocessor should have on their way. With more, blocks no longer advance evenly.
-_IN_FLIGHT_BYTES = 28 << 10
-_BUSY_FRAGMENTS = 8  # to a multiprocessor: with fewer, each needs a warp of its own
+# Bytes of a weight that a multiprocessor should have on their way, and the most stages to that end. With more, blocks
+# no longer advance evenly, and the first step waits longer.
+_IN_FLIGHT, _PLAIN_IN_FLIGHT = (28 << 10, 3), (64 << 10, 5)
 _EPILOGUE_BYTES = 3 << 10  # of shared memory, about what a pipelined block takes beside its stages
 _MMA_DEPTH = 16
 # The most outputs and the fewest inputs of a weight that is sliced: a wave of narrow blocks on an H100.
@@ -36,7 +36,9 @@ class MatmulTile:
     depth: int
     warps: int
     stages: int
-    prefetch: int = 0  # bytes of each weight row that are pulled into L2 while the launch before still runs
+    prefetch: int = (
+        0  # with x on the left: bytes of each weight row that are pulled into L2 while the launch before still runs
+    )
     spread: int = 0  # 1: its blocks are held to an even share of each multiprocessor
 
 
@@ -85,11 +87,9 @@ class Matmul:
     @property
     def key(self) -> str:
         """Names it in the table of measured tiles."""
-        sliced = not self.quantized and self.slices > 1
-        fewest_rows = 8 if sliced else 1 if self.weight_left else 16
-        size = f"{max(fewest_rows, power_of_two(self.rows))}x{self.outputs}x{self.inputs}"
+        size = f"{power_of_two(self.rows)}x{self.outputs}x{self.inputs}"
         experts = f" {self.picks}/{self.experts}{' grouped' * self.grouped}" if self.experts else ""
-        kind = f" {self.layout}" if self.quantized else " sliced" * sliced
+        kind = f" {self.layout}" * self.quantized
         return size + kind + " aligned" * self.pipelined + " in fp8" * self.in_fp8 + experts
 
     @property
@@ -108,12 +108,12 @@ class Matmul:
     @property
     def weight_left(self) -> bool:
         """Whether its loop is that of `multiply.j2`."""
-        return self.quantized or self.experts > 0 or self.slices > 1
+        return self.quantized or self.experts > 0 or self.slices > 1 or (self.aligned and self.rows <= 32)
 
     @property
     def pipelined(self) -> bool:
         """Whether its short tiles take the loop of `pipeline.j2`."""
-        return self.aligned and self.quantized
+        return self.aligned and self.weight_left
 
     def pipelines(self, tile: MatmulTile) -> bool:
         return self.pipelined and tile.rows < TALL_ROWS
@@ -148,10 +148,6 @@ class Matmul:
         """Runs of 16 of the weight's rows within one slice, of all the experts that its rows may choose."""
         return -(-self.outputs // 16) * self.slices * max(1, min(self.experts, self.rows * self.picks))
 
-    def abreast(self, tile: MatmulTile) -> int:
-        """Slices that a block works on at once."""
-        return self.slices if tile.rows < TALL_ROWS else 1
-
     def allows_wgmma(self, tile: MatmulTile) -> bool:
         """A short tile's order over K is written for mma.sync."""
         return not self.weight_left or tile.rows >= TALL_ROWS
@@ -162,7 +158,7 @@ class Matmul:
             weight = tile.columns * (self.code_bytes(tile.depth) + self.scale_bytes(tile.depth))
             return self.slices * (-(-weight // LINE_BYTES) * LINE_BYTES + self.x_bytes(tile))
         x_bytes = tile.rows * (1 if self.in_fp8 else 2)
-        return int(self.abreast(tile) * tile.depth * (x_bytes + tile.columns * LAYOUTS[self.layout].bits / 8))
+        return int(tile.depth * (x_bytes + tile.columns * LAYOUTS[self.layout].bits / 8))
 
     def fits(self, tile: MatmulTile, target: str) -> bool:
         """A kernel holds every stage with wgmma, and one fewer without."""
@@ -189,9 +185,7 @@ class Matmul:
             deep_enough = not self.quantized or tile.depth % SCALED_DEPTH == 0
         if not deep_enough or (self.quantized and self.slices > 1 and self.inputs // self.slices % tile.depth):
             return False
-        if tile.rows >= TALL_ROWS:
-            return not self.quantized or (tile.columns >= 64 and tile.warps in (4, 8))
-        return self.slices in (1, tile.warps)
+        return tile.rows < TALL_ROWS or not self.quantized or (tile.columns >= 64 and tile.warps in (4, 8))
 
 
 def matmul_tile(target: str, dtype: DType, matmul: Matmul) -> MatmulTile:
@@ -204,10 +198,7 @@ def matmul_tile(target: str, dtype: DType, matmul: Matmul) -> MatmulTile:
         return measured
     if matmul.weight_left:
         return _fitted(target, matmul, (_expert_tile if matmul.experts else _left_tile)(matmul, target))
-    if rows > TALL_ROWS:
-        tile = _quickest(matmul, _PLAIN_TILES, sms)
-    else:
-        tile = _one_row_of_tiles(outputs, sms) if rows > 32 else _few_row_tile(rows, outputs, sms)
+    tile = _quickest(matmul, _PLAIN_TILES, sms) if rows > TALL_ROWS else _one_row_of_tiles(outputs, sms)
     tile = replace(tile, depth=min(tile.depth, max(16, power_of_two(inputs))))
     while tile.stages * matmul.stage_bytes(tile) > SHARED_KIB[target] * 1024:
         tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, depth=tile.depth // 2)
@@ -220,22 +211,6 @@ def head_tile(dtype: DType, rows: int, inputs: int) -> MatmulTile:
     if rows <= 32:
         return MatmulTile(16, 64, depth, warps=4, stages=4, prefetch=2 * inputs, spread=1)
     return MatmulTile(64, 64 if dtype == "float32" else 128, depth, warps=4, stages=3)
-
-
-def _few_row_tile(rows: int, outputs: int, sms: int) -> MatmulTile:
-    """Bound by memory. A narrow matmul gets one wave of blocks, each too large to share its multiprocessor.
-
-    Smaller ones would pile onto whichever multiprocessors the launch before them leaves first.
-    """
-    tile_rows = max(16, power_of_two(rows))
-    if outputs > 64 * sms:
-        columns, depth, stages = (64, 256, 3) if tile_rows == 16 else (128, 128, 4)
-        return MatmulTile(tile_rows, columns, depth, warps=4, stages=stages, prefetch=512)
-    columns = max(16, power_of_two(-(-outputs // sms)))
-    if tile_rows == 16 and columns == 64 and outputs < columns * sms * 5 / 8:  # that wave is too thin
-        return MatmulTile(16, 16, 256, warps=2, stages=4, prefetch=512, spread=1)
-    depth = 512 if tile_rows + columns <= 64 else 256
-    return MatmulTile(tile_rows, columns, depth, warps=2 if tile_rows * columns == 256 else 4, stages=5, prefetch=1024)
 
 
 def _one_row_of_tiles(outputs: int, sms: int) -> MatmulTile:
@@ -257,10 +232,7 @@ def _left_tile(matmul: Matmul, target: str) -> MatmulTile:
     rows, sms = matmul.rows, MULTIPROCESSORS[target]
     if matmul.in_fp8 or rows > 128 or (rows > 32 and _blocks(matmul, 64, 64) >= 0.9 * sms):
         return _quickest(matmul, _tall_speeds(matmul, target), sms)
-    tile_rows = min(32, power_of_two(rows))
-    if matmul.pipelined:
-        return _pipelined_tile(matmul, tile_rows, target)
-    return _short_tile(matmul, tile_rows, 32) if matmul.quantized else _sliced_plain_tile(matmul, tile_rows, sms)
+    return _short_tile(matmul, min(32, power_of_two(rows)), target)
 
 
 def _tall_speeds(matmul: Matmul, target: str) -> Mapping[MatmulTile, float]:
@@ -279,26 +251,29 @@ def _warpgroup_tile(matmul: Matmul, rows: int, columns: int) -> MatmulTile:
     return MatmulTile(rows, columns, SCALED_DEPTH, columns // 16, stages)
 
 
-def _sliced_plain_tile(matmul: Matmul, most_rows: int, sms: int) -> MatmulTile:
-    """Takes the smallest tile that makes one wave of blocks."""
-    for height, columns, stages in ((8, 16, 5), (16, 16, 5), (32, 16, 5), (32, 32, 4), (32, 64, 3)):
-        rows = min(height, max(8, most_rows))
-        tile = MatmulTile(rows, columns, SCALED_DEPTH, matmul.slices, stages, prefetch=1024, spread=int(rows == 8))
-        if _blocks(matmul, rows, columns) <= sms:
-            break
-    return tile
-
-
 def _pipelined_tile(matmul: Matmul, rows: int, target: str) -> MatmulTile:
     """Narrow blocks share the work out evenly. Past 8 rows, reading x bounds a warp, so it takes two fragments."""
-    sms, slices = MULTIPROCESSORS[target], matmul.slices
-    load, depth = matmul.fragments() / sms, SCALED_DEPTH if rows > 16 or matmul.inputs <= SCALED_DEPTH else 256
-    warp_columns = 32 if rows > 8 and load >= _BUSY_FRAGMENTS / 2 * (1 + (rows == 16)) else 16
-    columns = warp_columns if slices > 1 else 64 if load >= _BUSY_FRAGMENTS else 32
-    tile = MatmulTile(rows, columns, depth, slices * columns // warp_columns, stages=3, spread=1)
+    sms, slices, room = MULTIPROCESSORS[target], matmul.slices, SHARED_KIB[target] * 1024
+    load = matmul.fragments() / sms
+    warp_columns = 32 if rows > 8 and load >= (8 if rows == 16 else 4) else 16
+    wide = 64 if load >= (8 if rows >= 8 else 16) else 32 if load >= 4 or rows > 8 or matmul.quantized else 16
+    columns = warp_columns if slices > 1 else wide
     share = -(-matmul.fragments() * 16 // (slices * columns * sms))  # of the blocks
-    one_wave = share * (3 * matmul.stage_bytes(tile) + _EPILOGUE_BYTES) <= SHARED_KIB[target] * 1024
-    return tile if one_wave and load * 16 * matmul.code_bytes(depth) < _IN_FLIGHT_BYTES else replace(tile, stages=2)
+
+    def staged(depth: int) -> list[MatmulTile]:
+        """From the stages that keep memory busy to the fewest."""
+        wanted, most = _IN_FLIGHT if matmul.quantized else _PLAIN_IN_FLIGHT
+        stages = min(most, 1 + math.ceil(wanted / (load * 16 * matmul.code_bytes(depth))))
+        tile = MatmulTile(rows, columns, depth, slices * columns // warp_columns, stages, spread=1)
+        return [replace(tile, stages=count) for count in range(stages, 1, -1)]
+
+    # A deep step reads longer runs of memory, but counts for less than one wave of blocks does.
+    deep, shallow = staged(2 * SCALED_DEPTH), staged(SCALED_DEPTH)
+    if matmul.inputs <= SCALED_DEPTH or (rows > 16 and matmul.quantized):
+        deep = shallow
+    choices = deep if matmul.quantized else deep + [tile for tile in shallow if tile.stages > 2 or rows >= 8]
+    one_wave = (tile for tile in choices if share * (tile.stages * matmul.stage_bytes(tile) + _EPILOGUE_BYTES) <= room)
+    return next(one_wave, deep[-1])
 
 
 def _expert_tile(matmul: Matmul, target: str) -> MatmulTile:
@@ -307,15 +282,13 @@ def _expert_tile(matmul: Matmul, target: str) -> MatmulTile:
     rows = max(8, power_of_two(math.ceil(1.5 * mean))) if matmul.grouped else min(8, power_of_two(matmul.rows))
     if rows >= TALL_ROWS:
         return _tall_tile(matmul, 128 if mean > 96 and not matmul.partial_sums else TALL_ROWS, 128)
+    return _short_tile(matmul, rows, target)
+
+
+def _short_tile(matmul: Matmul, rows: int, target: str) -> MatmulTile:
     if matmul.pipelined:
         return _pipelined_tile(matmul, rows, target)
-    return _short_tile(matmul, rows, 128 if rows > 8 else 64)
-
-
-def _short_tile(matmul: Matmul, rows: int, columns: int) -> MatmulTile:
-    warps = matmul.slices if matmul.slices > 1 else min(4, columns // 16)
-    rows = max(rows, 8 if matmul.integer else 2)  # a thread fetches ahead only what has four bytes
-    return MatmulTile(rows, columns, SCALED_DEPTH, warps, 4, prefetch=0 if matmul.grouped else 256, spread=1)
+    return MatmulTile(max(8, rows), 64, SCALED_DEPTH, warps=4, stages=4)
 
 
 def _tall_tile(matmul: Matmul, rows: int, columns: int) -> MatmulTile:

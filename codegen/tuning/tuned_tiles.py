@@ -1,4 +1,4 @@
-"""Tables of measured tiles, as files: those that recipec ships, and those that `recipec tune` writes."""
+"""The table of measured tiles that `recipec tune` writes."""
 
 import json
 import os
@@ -7,8 +7,6 @@ from pathlib import Path
 
 from recipec.schema.errors import RecipecError
 from recipec.system.memos import cache_folder, replacing
-
-SHIPPED = Path(__file__).with_name("tile_tables")
 
 Table = dict[str, Sequence[int]]  # the fields of a MatmulTile, by `Matmul.key`
 
@@ -19,7 +17,7 @@ def tuned_table(target: str) -> Path:
 
 
 def read_tiles(target: str) -> Table:
-    return _read(SHIPPED / f"{target}.json") | _read(tuned_table(target))
+    return _read(tuned_table(target))
 
 
 def save_tiles(target: str, tiles: Mapping[str, Sequence[int]]) -> None:

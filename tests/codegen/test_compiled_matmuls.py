@@ -12,40 +12,28 @@ from recipec.schema.program import Op
 
 pytest.importorskip("triton", reason="Triton installs on Linux only")
 
-ROWS = {"x": ("bfloat16", (8, 2048)), "count": ("int32", (1,)), "out": ("bfloat16", (8, 512))}
-WEIGHTS = {
-    "plain": {"weight": ("bfloat16", (512, 2048))},
-    "mxfp8": {"weight": ("uint8", (512, 2048)), "scales": ("uint8", (512, 64))},
-}
 
-
-def compiled(target, layout, in_progress=None):
-    """The launch, its shared memory, its tile's stages and the bytes of one."""
-    buffers = {name: Buffer(name, "scratch", "scratch", *form) for name, form in (ROWS | WEIGHTS[layout]).items()}
-    site = Site(Op("linear", "verify", {}, {}, {"layout": layout}), "linear", target, buffers, {}, in_progress)
+def compiled(target, inputs):
+    """Its shared memory, its tile's stages and the bytes of one."""
+    forms = {"x": ("bfloat16", (8, inputs)), "count": ("int32", (1,)), "out": ("bfloat16", (8, 32768))}
+    forms |= {"weight": ("uint8", (32768, inputs)), "scales": ("uint8", (32768, inputs // 32))}
+    buffers = {name: Buffer(name, "scratch", "scratch", *form) for name, form in forms.items()}
+    site = Site(Op("linear", "verify", {}, {}, {"layout": "mxfp8"}), "linear", target, buffers, {})
     linear(site)
     [call], matmul = site.launches, matmul_of(site.op, buffers)
     [made] = compile_all([(target, call.kernel)], lambda done, total: None)
     tile = tiles.matmul_tile(target, "bfloat16", matmul)
-    return call, made["shared_bytes"], tile.stages, matmul.stage_bytes(tile)
+    return made["shared_bytes"], tile.stages, matmul.stage_bytes(tile)
 
 
-@pytest.mark.slow(but=["it keeps to mma.sync"])
-@pytest.mark.parametrize(
-    ("target", "in_progress"),
-    [
-        pytest.param("sm_90", frozenset(), id="a wait in the loop leaves it pipelined"),
-        pytest.param("sm_100", None, id="it keeps to mma.sync"),
-    ],
-)
-def test_a_short_tile_holds_all_its_stages_but_one(target, in_progress):
-    call, shared_bytes, stages, stage_bytes = compiled(target, "plain", in_progress)
-    assert ("x" in call.early) == (in_progress is not None)
-    assert shared_bytes == (stages - 1) * stage_bytes
+@pytest.mark.slow(but=["sm_90"])
+@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_120"])
+def test_a_pipelined_tile_takes_little_beside_its_stages(target):
+    shared_bytes, stages, stage_bytes = compiled(target, inputs=1280)
+    assert 0 < shared_bytes - stages * stage_bytes <= 2048
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("target", ["sm_80", "sm_89", "sm_90", "sm_120"])
-def test_a_pipelined_tile_takes_little_beside_its_stages(target):
-    _, shared_bytes, stages, stage_bytes = compiled(target, "mxfp8")
-    assert 0 < shared_bytes - min(stages, 2) * stage_bytes <= 1024  # a slice has two steps
+def test_an_unaligned_tile_keeps_to_mma_sync_which_holds_one_stage_fewer():
+    shared_bytes, stages, stage_bytes = compiled("sm_100", inputs=1312)
+    assert (stages - 2) * stage_bytes < shared_bytes <= (stages - 1) * stage_bytes

@@ -10,7 +10,7 @@ from tests.support.kernels.rig import BFLOAT16_BACKENDS, Case
 from tests.support.kernels.rows import given_rows, rows_of
 
 INTEGERS = ["int4/128/bfloat16/symmetric", "int4/32/float16 ordered", "int4/64/float32"]
-KINDS = ["nvfp4", "mxfp4", "mxfp8", "fp8 blocks", "fp8 rows", *INTEGERS]
+KINDS = ["plain", "nvfp4", "mxfp4", "mxfp8", "fp8 blocks", "fp8 rows", *INTEGERS]
 
 
 def multiplied(backend, monkeypatch, kind, outputs, inputs, tile):

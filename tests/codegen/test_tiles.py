@@ -38,7 +38,7 @@ def test_any_shape_gets_a_tile_that_fits_and_keeps_its_bits(target):
 def test_a_narrow_matmul_makes_one_wave_that_fills_over_half_of_the_gpu(target):
     count = MULTIPROCESSORS[target]
     for outputs in range(16 * count, 64 * count, 48):
-        assert count / 2 < blocks(target, Matmul(32, outputs, 9216)) <= count, outputs
+        assert count / 2 < blocks(target, Matmul(64, outputs, 16384)) <= count, outputs
 
 
 @pytest.mark.parametrize("layout", [INT4, "nvfp4"])

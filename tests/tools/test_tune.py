@@ -81,7 +81,7 @@ def test_the_fastest_tile_that_fits_is_kept_and_later_compiles_use_it(tmp_path, 
     measured = list(tune_recipe(str(recipe), [], [], TARGET, scripted))
     saved = json.loads(table.read_text())
     assert saved.pop("16x8x8") and len(saved) == len(measured) and {tile[4] for tile in saved.values()} == {8}
-    one_ranks = {"1x512x256 fp8 aligned", "4x512x256 fp8 aligned", "64x256x128 fp8 aligned", "16x150x256"}
+    one_ranks = {"1x512x256 fp8 aligned", "4x512x256 fp8 aligned", "64x256x128 fp8 aligned", "4x150x256 aligned"}
     assert one_ranks <= saved.keys()
 
     tiles.measured_tiles.cache_clear()

@@ -12,7 +12,7 @@ from recipec.codegen.build import build_kernels, compile_all
 from recipec.codegen.kernels.matmul.multiply import matmul_of
 from recipec.codegen.tuning import tiles
 from recipec.codegen.tuning.tile_candidates import candidates
-from recipec.codegen.tuning.tiles import MatmulTile
+from recipec.codegen.tuning.tiles import Matmul, MatmulTile
 from recipec.compiler.ir.graph import Graph
 from recipec.compiler.ir.rows import Lanes, Spans, pack_rows
 from recipec.compiler.ir.spec import ModelSpec, Spec
@@ -61,6 +61,12 @@ def cut_model(opened: OpenedModel) -> tuple[ModelSpec, Held]:
     return replace(spec, ranks=1), held(spec, model, segments)
 
 
+def _starts(matmul: Matmul, tile: MatmulTile) -> list[MatmulTile]:
+    """The ways in which it may begin while the launch before it runs."""
+    sizes = (0,) if matmul.weight_left else _PREFETCHES
+    return [replace(tile, prefetch=size, spread=spread) for size in sizes for spread in (0, 1)]
+
+
 class Layers:
     """Those layers and the head, over a fixed number of rows, with no commit."""
 
@@ -97,8 +103,7 @@ class Layers:
         table |= {key: tiles.matmul_tile(self.target, "bfloat16", matmul) for key, matmul in matmuls.items()}
         savings = [self.improve({key: list(candidates(matmul, self.target)) for key, matmul in matmuls.items()})]
         if self.rows <= 64:
-            starts = [{"prefetch": size, "spread": spread} for size in _PREFETCHES for spread in (0, 1)]
-            savings.append(self.improve({key: [replace(table[key], **own) for own in starts] for key in matmuls}))
+            savings.append(self.improve({key: _starts(matmul, table[key]) for key, matmul in matmuls.items()}))
         return [Measured(key, astuple(table[key]), sum(saved[key] for saved in savings)) for key in matmuls]
 
     def improve(self, choices: dict[str, list[MatmulTile]]) -> dict[str, float]:

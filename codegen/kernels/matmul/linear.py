@@ -93,6 +93,12 @@ def side_linear(site: Site, warps: int) -> Site:
     return side
 
 
+def _prefetch_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
+    item_bytes = ITEM_BYTES[site.buffers["weight"].dtype]
+    wanted = has_pdl(site.target) and not shape.weight_left and tile.prefetch <= shape.inputs * item_bytes
+    return {"prefetch_lines": wanted * tile.prefetch // tiles.LINE_BYTES, "line": tiles.LINE_BYTES // item_bytes}
+
+
 def _launch_linear(site: Site, shape: Matmul, tile: MatmulTile) -> None:
     sections = int(site.op.attributes.get("sections", 1))
     row_tiles, section_tiles = blocks(shape.rows, tile.rows), blocks(shape.outputs // sections, tile.columns)
@@ -104,6 +110,7 @@ def _launch_linear(site: Site, shape: Matmul, tile: MatmulTile) -> None:
         "out_columns": site["out"][1],
         "first_column": site.attribute("first_column"),
         "stores_result": True,
+        **_prefetch_constants(site, shape, tile),
     }
     for own in folded_into(site):
         if prepare := _PREPARATIONS.get(own.function):

@@ -8,7 +8,7 @@ from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.kernels.matmul.matrices import layout_of, matrix_constants, matrix_shape
 from recipec.codegen.kernels.matmul.pipeline import pipeline_constants
 from recipec.codegen.kernels.matmul.warpgroups import warpgroup_constants
-from recipec.codegen.site import Site, blocks, has_pdl
+from recipec.codegen.site import Site, blocks
 from recipec.codegen.tuning import tiles
 from recipec.codegen.tuning.tiles import Matmul, MatmulTile
 from recipec.ops.matmul import fp8_inputs, fused
@@ -49,20 +49,7 @@ def matmul_of(op: Op, buffers: Mapping[str, Buffer]) -> Matmul:
 
 
 def tile_of(site: Site, shape: Matmul) -> MatmulTile:
-    tile = tiles.matmul_tile(site.target, site.buffers["x"].dtype, shape)
-    taller = replace(tile, rows=max(tile.rows, _rows_past_l1(site, shape, tile)))
-    return taller if _may_overlap(site, shape, taller) and shape.fits(taller, site.target) else tile
-
-
-def _may_overlap(site: Site, shape: Matmul, tile: MatmulTile) -> bool:
-    """If its input is older than the launch before it, a matmul takes its first step before it waits."""
-    short = shape.weight_left and tile.rows < tiles.TALL_ROWS and not shape.pipelines(tile)
-    return short and not shape.grouped and not shape.integer and site.is_settled("x")
-
-
-def _rows_past_l1(site: Site, shape: Matmul, tile: MatmulTile) -> int:
-    """The fewest with which x bypasses L1, as an early load must. Only a copy of 16 bytes to a thread can."""
-    return 16 * 32 * tile.warps // (shape.abreast(tile) * tile.depth * ITEM_BYTES[site.buffers["x"].dtype])
+    return tiles.matmul_tile(site.target, site.buffers["x"].dtype, shape)
 
 
 def folded_into(site: Site) -> list[fused.Fused]:
@@ -72,26 +59,24 @@ def folded_into(site: Site) -> list[fused.Fused]:
 def launch_matmul(
     site: Site, shape: Matmul, tile: MatmulTile, grid: list[int], early: list[str], own: Constants
 ) -> None:
-    """Launches the template that is named after the op. Before the PDL wait, it reads `early` and the loop's inputs.
+    """Launches the template that is named after the op. Before the PDL wait, it reads `early` and its weight.
 
     A tall tile of a quantized weight gets a launch before it that orders its inputs, or rounds them.
     """
     dtype, layout, tall = site.buffers["x"].dtype, LAYOUTS[shape.layout], tile.rows >= tiles.TALL_ROWS
     wgmma = tall and dtype != "float32" and capability(site.target) // 10 in _WARP_GROUP_MMA
-    overlaps = _may_overlap(site, shape, tile) and tile.rows >= _rows_past_l1(site, shape, tile)
     inputs = site["x"][1] // int(site.op.attributes.get("sections", 1))  # without a weight's padding
     input_rows, regrouped = math.prod(site["x"]) // inputs, 1 if wgmma else layout.regrouped
     floats = layout.quantized and not layout.integer
-    constants = matrix_constants(site) | _output_constants(site, shape, tile) | _prefetch_constants(site, shape, tile)
-    constants |= _step_constants(shape, tile, shape.slices, regrouped) | {
+    constants = matrix_constants(site) | _output_constants(site, shape, tile)
+    constants |= _step_constants(shape, tile, regrouped) | {
         "dtype": dtype,
         "inputs": inputs,
+        "row_items": site["weight"][1],
         "padded_inputs": shape.inputs,
         "integer": layout.integer,
         "in_fp8": shape.in_fp8,
         "inputs_per_row": input_rows // shape.rows,
-        "overlaps": overlaps,
-        "x_policy": ', cache_modifier=".cg"' if overlaps else "",
         "weight_policy": ', eviction_policy="evict_first"' if shape.rows <= tile.rows else "",  # it is read once
         "reorders": floats and not tall,
         "byte_scales": floats and not layout.float_scales,
@@ -110,10 +95,9 @@ def launch_matmul(
         steps = blocks(shape.inputs, tiles.SCALED_DEPTH)
         constants["ordered_columns"] = steps * tiles.SCALED_DEPTH
         site.reserve("ordered", (input_rows, steps * tiles.SCALED_DEPTH), dtype)
-        ordering = _step_constants(shape, replace(tile, rows=_ORDER_ROWS), 1, regrouped)
+        ordering = _step_constants(shape, replace(tile, rows=_ORDER_ROWS), regrouped)
         site.launch("order_inputs", [blocks(input_rows, _ORDER_ROWS), steps], constants, ordering)
     by_warpgroups = shape.by_warpgroups(tile, site.target)
-    in_loop = site.given("x", "scales", "factors") if overlaps else site.given("scales") * shape.pipelines(tile)
     site.launch(
         site.op.name,
         grid,
@@ -126,7 +110,7 @@ def launch_matmul(
         contract=False,  # whether an epilogue is contracted could differ from tile to tile
         wgmma=shape.allows_wgmma(tile),
         spread=bool(tile.spread),
-        early=[] if shape.grouped else ["count", "weight", *in_loop, *early],  # grouped ones wait first
+        early=[] if shape.grouped else ["count", "weight", *site.given("scales"), *early],  # grouped ones wait first
     )
 
 
@@ -166,31 +150,18 @@ def _output_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
     }
 
 
-def _prefetch_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
-    row_items, item_bytes = site["weight"][1], ITEM_BYTES[site.buffers["weight"].dtype]
-    wanted, line = tile.prefetch if has_pdl(site.target) else 0, tiles.LINE_BYTES // item_bytes
-    if shape.weight_left:
-        lines = blocks(min(wanted, row_items * item_bytes) // shape.slices, tiles.LINE_BYTES)
-    else:
-        lines = wanted // tiles.LINE_BYTES if wanted <= row_items * item_bytes else 0
-    scale_lines = power_of_two(site["scales"][1] // line + 1) if "scales" in site else 0
-    return {"prefetch_lines": lines, "scale_lines": scale_lines, "line": line, "row_items": row_items}
-
-
-def _step_constants(shape: Matmul, tile: MatmulTile, slices: int, regrouped: int) -> Constants:
+def _step_constants(shape: Matmul, tile: MatmulTile, regrouped: int) -> Constants:
     """The sizes of one step along K and, for a quantized weight, the shapes by which both operands reach the dot."""
     layout, rows, columns, depth = LAYOUTS[shape.layout], tile.rows, tile.columns, tile.depth
-    abreast, slice_depth = min(slices, shape.abreast(tile)), shape.inputs // slices
-    batch = (abreast,) if abreast > 1 else ()
+    slice_depth = shape.inputs // shape.slices
     constants: Constants = {"tile_rows": rows, "tile_columns": columns, "tile_depth": depth, "tile_stages": tile.stages}
-    constants |= {"slices": slices, "abreast": abreast, "slice_depth": slice_depth, "ragged": slice_depth % depth > 0}
-    constants["sum_shape"] = (*batch, columns, rows)
+    constants |= {"slices": shape.slices, "slice_depth": slice_depth, "ragged": slice_depth % depth > 0}
     if not layout.quantized or layout.integer:
         return constants
     for name, outer in (("x", rows), ("weight", columns)):
-        groups = abreast * outer * depth // 16 // regrouped
+        groups = outer * depth // 16 // regrouped
         constants[f"{name}_regrouped"] = (groups, regrouped, 8, 2) if regrouped > 1 else None
-        constants[f"{name}_shape"] = (*batch, outer, depth)
+        constants[f"{name}_shape"] = (outer, depth)
     per_word, run = 4 * layout.item_columns, 16 * layout.item_columns  # a thread's run is four words
     segments, piece_words = depth // (4 * _SHARE), min(_LINE_WORDS, depth // per_word)
     pieces, four_bit = depth // per_word // piece_words, layout.item_columns == 2
@@ -199,15 +170,13 @@ def _step_constants(shape: Matmul, tile: MatmulTile, slices: int, regrouped: int
         "share": _SHARE,
         "run_shares": run // _SHARE,
         "segments": segments,  # of a row of x in one step, each with a share for every thread of a quad
-        "x_lines": abreast * segments * rows,
-        "x_loaded": (abreast, segments, rows, 4, _SHARE // 8, *((2, 4) if four_bit else (4, 2))),
-        "x_order": (0, 2, 1, *((4, 6, 3, 5) if four_bit else (4, 5, 3, 6))),  # as `unpack_words` leaves the codes
+        "x_lines": segments * rows,
+        "x_loaded": (segments, rows, 4, _SHARE // 8, *((2, 4) if four_bit else (4, 2))),
+        "x_order": (1, 0, *((3, 5, 2, 4) if four_bit else (3, 4, 2, 5))),  # as `unpack_words` leaves the codes
         "per_word": per_word,
         "row_words": shape.inputs // per_word,
-        "slice_words": slice_depth // per_word,
         "piece_words": piece_words,
         "pieces": pieces,  # of a row of codes in one step
-        "words_loaded": (abreast, pieces, columns, piece_words),
-        "step_scales": abreast * columns * depth // layout.scale_columns,
-        "weight_by_thread": (abreast * columns * depth // (4 * run), 4, run // 2, 2),
+        "step_scales": columns * depth // layout.scale_columns,
+        "weight_by_thread": (columns * depth // (4 * run), 4, run // 2, 2),
     }

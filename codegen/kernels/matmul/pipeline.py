@@ -9,14 +9,13 @@ from recipec.schema.buffers import ITEM_BYTES
 from recipec.schema.layouts import tile_height
 from recipec.schema.targets import MULTIPROCESSORS
 
-_RELEASE_BYTES = 120 << 10  # that a multiprocessor has yet to read when the next launch may start: some 5 us
+# What a multiprocessor has yet to read when the next launch may start: some 5 us, or a third of a small weight.
+_RELEASE_BYTES, _RELEASE_SHARE = 120 << 10, 1 / 3
 
 
 def pipeline_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
     slices, slice_warps = shape.slices, tile.warps // shape.slices
     steps, step_bytes = blocks(shape.inputs // slices, tile.depth), shape.code_bytes(tile.depth)
-    late_steps = round(_RELEASE_BYTES * MULTIPROCESSORS[site.target] / (shape.fragments() * 16 * step_bytes))
-    release_step = 0 if shape.experts else max(0, steps - max(1, late_steps))  # some experts' blocks have no work
     x_offset = slices * tile.columns * step_bytes
     sum_rows, sum_columns = max(8, tile.rows), tile.columns + 4  # the padding spreads a warp's stores over the banks
     table_offset = max(min(tile.stages, steps) * shape.stage_bytes(tile), 4 * slices * sum_rows * sum_columns)
@@ -25,8 +24,7 @@ def pipeline_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants
         "warp_fragments": tile.columns // 16 // slice_warps,
         "slice_warps": slice_warps,
         "steps": steps,
-        "release_step": release_step if has_pdl(site.target) else None,
-        "prefetch_lines": int(not shape.grouped),  # a block of grouped pairs knows its expert only after the wait
+        "release_step": _release_step(site, shape, steps, step_bytes) if has_pdl(site.target) else None,
         "height": tile_height(site["weight"][0]) if shape.integer else 1,
         "span": 64 if shape.integer else min(LINE_BYTES, step_bytes),
         "row_bytes": shape.code_bytes(shape.inputs),
@@ -42,6 +40,12 @@ def pipeline_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants
         "table_offset": table_offset,  # of the weight's rows for this block, and then those of x
         "own_shared_bytes": blocks(table_offset + 4 * (tile.columns + tile.rows), LINE_BYTES) * LINE_BYTES,
     }
+
+
+def _release_step(site: Site, shape: Matmul, steps: int, step_bytes: int) -> int:
+    """Experts release sooner, since some of their blocks may have no work."""
+    late = _RELEASE_BYTES * MULTIPROCESSORS[site.target] / (shape.fragments() * 16 * step_bytes)
+    return max(0, steps - max(1, round(2 * late if shape.experts else min(late, steps * _RELEASE_SHARE))))
 
 
 def _scale_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:

@@ -11,6 +11,7 @@ from recipec.schema.buffers import Buffer
 
 _HEAD = re.compile(r"^@triton\.jit\ndef (\w+)\((.*)\):\n(?!(?s:.*)^@triton)", re.MULTILINE)  # of the last function
 _FUNCTION = re.compile(r"^def (\w+)\(", re.MULTILINE)
+_MARKER_BYTES = 128  # of `threads.j2`: with another part's marker after its own, a part's memory starts that much lower
 _PLACE = ("block_0", "block_1", "block_2")
 
 
@@ -56,13 +57,14 @@ def _launch_joined(site: Site, launches: Sequence[KernelLaunch], buffers: Mappin
         branch = "else" if index == len(launches) - 1 else f"{'elif' if index else 'if'} block < {blocks}"
         calls += f"    {branch}:\n        part_{index}({', '.join(dict(own))}, {place})\n"
     whole = f"@triton.jit\ndef {site.op.name}({', '.join(dict(signature))}):\n    block = tl.program_id(0)\n{calls}"
+    own_bytes = max(launch.kernel.own_shared_bytes for launch in launches)
     kernel = replace(
         launches[0].kernel,
         symbol=site.op.name,
         text="\n\n".join([*(_as_function(launch, index) for index, launch in enumerate(launches)), whole]),
         signature=tuple(signature),
         stages=max(launch.kernel.stages for launch in launches),
-        own_shared_bytes=max(launch.kernel.own_shared_bytes for launch in launches),
+        own_shared_bytes=own_bytes and own_bytes + _MARKER_BYTES * (len(launches) - 1),
     )
     arguments = [buffers[str(argument)] for launch in launches for argument in launch.arguments]
     site.launch_rendered(kernel, [blocks], arguments, {name for launch in launches for name in launch.early})

@@ -62,8 +62,6 @@ def expert_linear(site: Site) -> None:
     shape = matmul_of(site.op, site.buffers)
     # Right after the routing, it can do nothing early, but it can still start early.
     waits_first = not shape.grouped and not site.is_settled("chosen")
-    if waits_first:
-        site.in_progress = None
     tile = tile_of(site, shape)
     pairs, column_tiles = shape.rows * shape.picks, blocks(shape.outputs, tile.columns)
     # Each expert's last tile may hold a single pair.
@@ -110,10 +108,10 @@ def _result_constants(site: Site, width: int) -> Constants:
 @lowers(moe.route_and_multiply)
 def route_and_multiply(site: Site) -> None:
     """The blocks that multiply choose their own experts. Others store the routing, and run any second matmul."""
-    own = replace(part_of(site, site.op.name, ""), in_progress=None)  # it can take no step before it has waited
+    own = part_of(site, site.op.name, "")
     shape, tile, grid, constants = _self_routed(own)
     constants |= finish_norm(own, shape, tile) if "squares" in site else {}
-    launch_matmul(own, shape, replace(tile, prefetch=0), grid, own.given("preference"), constants)
+    launch_matmul(own, shape, tile, grid, own.given("preference"), constants)
     routing = replace(part_of(site, "route", ""), buffers={name: site.buffers[name] for name in site.given(*_ROUTED)})
     _launch_route(routing, tile.warps)
     launch_together(site, [own, routing, *([side_linear(site, tile.warps)] if "side_x" in site else [])])

@@ -215,8 +215,6 @@ def _from_nibbles(items, addend, shift, mask, power):
 def _inline_asm(text, constraints, arguments, dtype, is_pure, pack, _semantic=None):
     if text.startswith("prefetch.global.L2"):
         return None
-    if text.startswith("griddepcontrol."):
-        return tl.pdl_wait() if text.startswith("griddepcontrol.wait") else None
     if text == "mov.b32 $0, $1;":
         return arguments[0]
     if selector := re.fullmatch(r"prmt\.b32 \$0, \$1, 0, 0x(\w{4});", text):
