@@ -74,7 +74,7 @@ def chosen_kernels(storage, graphs, formats, target):
         for launch in lowered.launches[target]:
             kernel, op = every[launch.kernel], graph.ops[launch.op]
             layout = op.attributes.get("layout", "plain") if re.search("linear$|multiply", kernel.symbol) else None
-            if any(word in kernel.text for word in ("tl.dot", "wgmma", "mma_v2(")) and layout in (None, *formats):
+            if any(word in kernel.text for word in ("tl.dot", "mma")) and layout in (None, *formats):
                 known = deepest.setdefault((kernel.symbol, layout), kernel)
                 deepest[kernel.symbol, layout] = max(known, kernel, key=lambda own: own.stages * own.warps)
     assert {layout for _, layout in deepest} == {None, *formats}
