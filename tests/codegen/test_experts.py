@@ -167,7 +167,7 @@ def between_matmuls(case, shape, x):
     return net.logits(net.rms_norm(x, "norm", 1e-5), "o", f"out {x.shape[0]}")
 
 
-@pytest.mark.gpu_tier("gpu-bfloat16-2048-*")
+@pytest.mark.gpu_tier("gpu-bfloat16-64-*")
 @pytest.mark.parametrize(
     ("hidden", "shape", "kind"),
     [

@@ -24,7 +24,7 @@ def part_of(site: Site, name: str, prefix: str) -> Site:
 
 
 def launch_together(site: Site, parts: Sequence[Site]) -> None:
-    """A part gets launches of its own if it needs several, or other warps than the first part."""
+    """A part gets launches of its own if it needs several, or other warps or another loop than the first part."""
     for index, part in enumerate(parts):
         site.workspace |= {f"{name}_{index}": buffer for name, buffer in part.workspace.items()}
     if not site.renders:
@@ -32,7 +32,10 @@ def launch_together(site: Site, parts: Sequence[Site]) -> None:
     *before, first = parts[0].launches
     joined, after = [first], list[KernelLaunch]()
     for part in parts[1:]:
-        fits = len(part.launches) == 1 and _options(part.launches[0].kernel) == _options(first.kernel)
+        kernel = part.launches[0].kernel
+        # Triton's shared memory and a kernel's own would add up.
+        stages_alike = "weight" not in part or bool(kernel.own_shared_bytes) == bool(first.kernel.own_shared_bytes)
+        fits = len(part.launches) == 1 and stages_alike and _options(kernel) == _options(first.kernel)
         (joined if fits else after).extend(part.launches)
     site.launches += before
     if len(joined) > 1:
