@@ -126,10 +126,10 @@ class Matmul:
     def by_warpgroups(self, tile: MatmulTile, target: str) -> bool:
         return self.has_warpgroup_loop(target) and tile.rows >= TALL_ROWS and tile.columns == 16 * tile.warps
 
-    def warpgroup_stage_bytes(self, tile: MatmulTile) -> int:
-        """The scales come two words to a row at a time."""
-        weight = self.code_bytes(tile.depth) + 16 * -(-self.scale_bytes(tile.depth) // 8)
-        return tile.rows * tile.depth * (1 if self.in_fp8 else 2) + tile.columns * weight
+    def ring_bytes(self, tile: MatmulTile) -> int:
+        """Of `warpgroups.j2`, which holds weights only for the steps by which its copies run ahead."""
+        weight = tile.columns * (self.code_bytes(tile.depth) + self.scale_bytes(tile.depth))
+        return tile.stages * tile.rows * tile.depth * (1 if self.in_fp8 else 2) + -(-tile.stages // 2) * weight
 
     def code_bytes(self, columns: int) -> int:
         """Of so many columns of one of the weight's rows."""
@@ -163,7 +163,7 @@ class Matmul:
     def fits(self, tile: MatmulTile, target: str) -> bool:
         """A kernel holds every stage with wgmma, and one fewer without."""
         if self.by_warpgroups(tile, target):
-            return tile.stages > 1 and tile.stages * self.warpgroup_stage_bytes(tile) < SHARED_KIB[target] * 1024
+            return tile.stages > 1 and self.ring_bytes(tile) < SHARED_KIB[target] * 1024
         if self.pipelines(tile):
             return tile.stages * self.stage_bytes(tile) + 2 * _EPILOGUE_BYTES <= SHARED_KIB[target] * 1024
         return (tile.stages - (tile.rows < TALL_ROWS)) * self.stage_bytes(tile) <= SHARED_KIB[target] * 1024

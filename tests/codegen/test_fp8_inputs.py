@@ -57,7 +57,6 @@ def test_a_gated_layer(backend, kind, capacity, live, hidden, wide):
     assert result[:live].isfinite().all() and result[live:].isnan().all()
 
 
-@pytest.mark.gpu_tier("gpu-bfloat16")
 def test_mxfp8_codes_come_under_their_blocks_largest_scale(backend):
     """Row r has every code under a scale that is 2 ** r smaller than the largest, in a place that varies."""
     case, rows = Case(backend), np.arange(32)
@@ -85,7 +84,6 @@ def test_an_input_that_is_not_finite_spoils_its_row_alone(backend, broken):
         assert view(out)[:3].isfinite().sum(1).tolist() == [16, 0, 16]
 
 
-@pytest.mark.gpu_tier("gpu-bfloat16-2560-mxfp8")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("inputs", [2560, 2880])
 def test_every_chunk_gives_a_row_the_same_bits(backend, kind, inputs):

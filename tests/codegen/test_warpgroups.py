@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from recipec.codegen.build import compile_all
+from recipec.codegen.kernels.matmul import warpgroups
 from recipec.codegen.tuning import tiles
 from recipec.codegen.tuning.tiles import MatmulTile
 from recipec.compiler.passes.activations import multiply_in_fp8
@@ -42,7 +43,6 @@ def multiplied(case, kind, inputs, capacity, live):
 
 
 @pytest.mark.slow(but=["emulated-slices-nvfp4", "emulated-laps-int4/32/float16*", "emulated-laps-mxfp8 in fp8"])
-@pytest.mark.gpu_tier("gpu-bfloat16-slices-fp8 blocks in fp8")
 @pytest.mark.parametrize("kind", KINDS + IN_FP8)
 @pytest.mark.parametrize(
     ("outputs", "inputs", "tile"),
@@ -58,8 +58,22 @@ def test_any_tile(backend, monkeypatch, kind, outputs, inputs, tile):
     multiplied(case, kind, inputs, tile.rows + 6, tile.rows + 3).check()
 
 
+@pytest.mark.gpu_tier("gpu-bfloat16")
+@pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
+def test_codes_are_rescaled_alike_in_the_loop_and_before_it(backend, monkeypatch):
+    case, outs = with_tile(backend, monkeypatch, "mxfp8", 20, 384, MatmulTile(64, 64, 128, 4, 4)), []
+    monkeypatch.setattr(warpgroups, "_RESCALED_ROWS", 128)
+    x = case.noise(3, 384)
+    for rows in (64, 128):
+        outs.append(rows_of(case, rows, 3).logits(given_rows(case, f"x {rows}", x, rows), "weight", f"out {rows}"))
+    multiply_in_fp8(case.graph)
+    assert ["rescaled" in op.workspace for op in finish("case", case.graph, {"sm_90": {}}).ops] == [False, True]
+    within, before = map(case.check(kernels_only=True), outs)
+    assert torch.equal(within[:3], before[:3])
+
+
 @pytest.mark.gpu
-@pytest.mark.gpu_tier("nvfp4", "int4/128/bfloat16")
+@pytest.mark.gpu_tier("nvfp4")
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_tallest_tile_gives_every_row_a_short_ones_bits(monkeypatch, kind):
     case = with_tile(("gpu", "bfloat16"), monkeypatch, kind, 2048, 2048, TALLEST)

@@ -5,9 +5,11 @@ from unittest import mock
 import pytest
 
 from recipec.codegen import kernel
+from recipec.runtime.devices import local_target
 from tests.support import ROOT
 from tests.support.compilers import warm_compilers
 
+_SM_90_ALONE = {"attend_prompt", "rescale_codes"}
 _loaded = set()
 
 
@@ -39,6 +41,7 @@ def pytest_sessionfinish(session):
         config.workeroutput["kernels"] = sorted(_loaded)
     elif config.getoption("tier") == "gpu" and not config.option.collectonly:
         kernels = {path.stem for path in ROOT.glob("codegen/kernels/*/*.j2")} - set(kernel._MACRO_FILES.values())
+        kernels -= set() if local_target() == "sm_90" else _SM_90_ALONE
         if missing := kernels - _loaded - {"ChainSpeculativeSampling"}:  # FlashInfer's, which is optional
             print(f"\nThe GPU tier never loaded these kernels: {', '.join(sorted(missing))}")
             session.exitstatus = pytest.ExitCode.TESTS_FAILED

@@ -7,7 +7,7 @@ from dataclasses import replace
 from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.kernels.matmul.matrices import layout_of, matrix_constants, matrix_shape
 from recipec.codegen.kernels.matmul.pipeline import pipeline_constants
-from recipec.codegen.kernels.matmul.warpgroups import warpgroup_constants
+from recipec.codegen.kernels.matmul.warpgroups import rescale_codes, warpgroup_constants
 from recipec.codegen.site import Site, blocks
 from recipec.codegen.tuning import tiles
 from recipec.codegen.tuning.tiles import Matmul, MatmulTile
@@ -84,6 +84,8 @@ def launch_matmul(
     }
     if layout.integer:
         constants |= _integer_constants(site, shape)
+    if by_warpgroups := shape.by_warpgroups(tile, site.target):
+        rescale_codes(site, shape, constants)
     if shape.in_fp8:
         _round_inputs(site, shape, constants)
     elif "order" in site:
@@ -97,7 +99,6 @@ def launch_matmul(
         site.reserve("ordered", (input_rows, steps * tiles.SCALED_DEPTH), dtype)
         ordering = _step_constants(shape, replace(tile, rows=_ORDER_ROWS), regrouped)
         site.launch("order_inputs", [blocks(input_rows, _ORDER_ROWS), steps], constants, ordering)
-    by_warpgroups = shape.by_warpgroups(tile, site.target)
     site.launch(
         site.op.name,
         grid,
