@@ -137,7 +137,7 @@ class _Fusion:
         finishing = (user.name in _FINISHING_NORMS and user.reads["x"] == normed for user in users)
         if not all(finishing) or any("sections" in user.attributes for user in users):
             return
-        if norm.reads["x"] in self.graph.seams or not (squares := self.start_norm(norm)):
+        if norm.reads["x"] in self.graph.seams or not (squares := self.start_norm(norm) or self.share_squares(norm)):
             return
         for reader, user in zip(self.readers[normed], users, strict=True):
             self.ops[reader] = replace(
@@ -164,6 +164,17 @@ class _Fusion:
         squares = self.graph.scratch(f"{norm.reads['weight']}.squares", shape, "float32").name
         self.extend(at, {"norm_weight": norm.reads["weight"]}, {"weighted": norm.writes["out"], "out_squares": squares})
         return squares
+
+    def share_squares(self, norm: Op) -> str | None:
+        """The same, if that op is a matmul that already starts another norm of it."""
+        at = self.writer.get(name := norm.reads["x"])
+        if at not in self.ops or (op := self.ops[at]).name != "linear" or op.writes["out"] != name:
+            return None
+        free = [prefix for prefix in ("second", "third") if f"{prefix}_weighted" not in op.writes]
+        if "out_squares" not in op.writes or not free:
+            return None
+        self.extend(at, {f"{free[0]}_norm_weight": norm.reads["weight"]}, {f"{free[0]}_weighted": norm.writes["out"]})
+        return op.writes["out_squares"]
 
     def extend(self, at: int, reads: dict[str, str], writes: dict[str, str]) -> None:
         self.ops[at] = replace(self.ops[at], reads=self.ops[at].reads | reads, writes=self.ops[at].writes | writes)

@@ -114,6 +114,16 @@ def start_norm(y: Tensor, out: Out, norm_weight: In, weighted: Out, out_squares:
     return y
 
 
+def second_norm(y: Tensor, out: Out, second_norm_weight: In, second_weighted: Out) -> Tensor:
+    """Another norm of the same result, which shares the sums of squares of `start_norm`."""
+    second_weighted[: len(y)] = y.to(out.dtype).float() * second_norm_weight
+    return y
+
+
+def third_norm(y: Tensor, out: Out, third_norm_weight: In, third_weighted: Out) -> Tensor:
+    return second_norm(y, out, third_norm_weight, third_weighted)
+
+
 def rope_store(y: Tensor, angles: In, rows: In, count: In, page_table: In, out: Out, cache: Out) -> Tensor:
     """The rounded result goes through the op of this name, and the queries are left."""
     dense.rope_store(y.to(out.dtype), angles, rows, count, page_table, out, cache)
@@ -133,6 +143,8 @@ EPILOGUES = [  # in the order in which they run
     Fused(add_residual, "residual"),
     Fused(add_normed, "post_norm", after_narrowing=False, excludes=("add_residual",)),
     Fused(start_norm, "norm_weight", after_narrowing=False),
+    Fused(second_norm, "second_norm_weight"),
+    Fused(third_norm, "third_norm_weight"),
     Fused(rope_store, "cache", after_narrowing=False, excludes=("add_experts", "add_residual", "add_normed")),
 ]
 

@@ -65,6 +65,23 @@ def test_the_ops_stand_alone_and_after_a_sum_of_ranks(backend):
     case.check()
 
 
+@pytest.mark.gpu_tier("gpu-bfloat16-2-*")
+@pytest.mark.parametrize("sandwiched", [True, False])
+@pytest.mark.parametrize("capacity", [2, 8])
+def test_a_matmul_starts_three_norms_of_its_result(backend, capacity, sandwiched):
+    case = Case(backend)
+    net, x = rows_of(case, capacity, 2), given_rows(case, "x", case.noise(2, 72), capacity)
+    declare(case, "o", "plain", 72, 72)
+    for index in range(5):
+        case.given(f"net.norm {index}", 1 + case.noise(72, scale=0.2))
+    x = net.add_normed(x, net.linear(x, "o"), "norm 4", 1e-6) if sandwiched else net.linear(x, "o")
+    for index in range(4):
+        net.logits(net.rms_norm(x, f"norm {index}", 1e-6), "o", f"out {index}")
+    fusion.fuse(case.graph)
+    assert [op.reads["weight"] for op in case.graph.ops if op.name == "rms_norm"] == ["net.norm 3"]
+    case.check()
+
+
 @pytest.mark.gpu_tier("gpu-bfloat16")
 def test_experts_with_scales_of_their_own(backend):
     case, shape = Case(backend), ExpertShape(5, 2, 32, 0, True, logit_scale=0.3, activation="gelu_gated")
