@@ -32,7 +32,7 @@ def filter_logits(site: Site) -> None:
     site.launch(
         "find_cut",
         [capacity],
-        warps=16,
+        warps=8,
         early=["count", "rows", "request", "settings"],
         columns=columns,
         group=_GROUP,
