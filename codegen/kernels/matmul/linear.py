@@ -24,7 +24,10 @@ _FINISHED_COLUMNS = 1024  # by a block of a launch of its own
 
 def finish_norm(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
     groups, rows = site["squares"]
-    constants: Constants = {"groups": groups, "square_rows": rows}
+    constants: Constants = {"groups": groups, "square_rows": rows, "loaded_groups": power_of_two(groups)}
+    if groups == 1 and tile.rows > _SHORT_ROWS:
+        # A load that does not occupy every thread is repeated in the dot's layout, with all that leads to it.
+        constants["loaded_groups"] = max(2, 32 * tile.warps // tile.rows)
     crowded = shape.weight_left and power_of_two(groups) * tile.rows > _SQUARES_PER_THREAD * 32 * tile.warps
     if groups > 1 and (tile.rows > _SHORT_ROWS or crowded):
         site.reserve("totals", (rows,), "float32")
