@@ -12,7 +12,8 @@ from recipec.compiler.layers.mlp import mlp_weights
 from recipec.compiler.layers.tables import Tables, stacked, vector, within
 from recipec.schema.buffers import Buffer
 
-_FEW_PAIRS = 16  # up to here each block of a matmul routes the rows itself, and the last to finish sums the experts
+# Up to both of these, each block of a matmul routes the rows itself, and the last matmul sums the experts.
+_FEW_ROWS, _FEW_PAIRS = 4, 32
 _UNSORTED_ROWS = 32  # up to here each block of a matmul finds its own pairs, which saves the sort's launch
 
 
@@ -85,7 +86,7 @@ def mixture(
     routing = _Routing(logits, chosen, shares, layer.weight("preference") if shape.biased else None)
     # Weights in activation order need a launch that gathers their inputs by `chosen`.
     reordered = any(layer.segments(weight)[0].order for weight in ("experts.gate_up", "experts.down"))
-    few = layer.rows.capacity * shape.chosen <= _FEW_PAIRS and not reordered
+    few = layer.rows.capacity <= min(_FEW_ROWS, _FEW_PAIRS // shape.chosen) and not reordered
     return (_mix_few_rows if few else _mix_many_rows)(layer, x, shape, limit, routing)
 
 

@@ -8,8 +8,9 @@ import torch
 from recipec import ops
 from recipec.compiler.layers.moe import ExpertShape, mixture
 from recipec.compiler.passes import fusion
+from recipec.compiler.passes.programs import finish
 from tests.support.kernels.matrices import declare
-from tests.support.kernels.rig import Case, needs_gpu
+from tests.support.kernels.rig import BFLOAT16_BACKENDS, Case, needs_gpu
 from tests.support.kernels.rows import given_rows, rows_of
 
 TINY = ExpertShape(experts=8, chosen=3, width=32, shared_width=32, renormalized=True)
@@ -132,7 +133,7 @@ def test_a_mixture(backend, capacity, live, hidden, shape, kind, shared_kind):
     net.add(x, mixture(net, x, shape, limit=1.0 if shape.biased or shape.activation != "gated" else None))
     out = kept(case, "out")
     fusion.fuse(case.graph)
-    few = capacity * shape.chosen <= 16 and "ordered" not in kind
+    few = capacity <= min(4, 32 // shape.chosen) and "ordered" not in kind
     assert len(case.graph.ops) == (3 if few else 5 + bool(shape.shared_width) + (capacity > 32))
     result = case.check()(out)
     assert result[:live].isfinite().all()
@@ -167,12 +168,13 @@ def between_matmuls(case, shape, x):
     return net.logits(net.rms_norm(x, "norm", 1e-5), "o", f"out {x.shape[0]}")
 
 
-@pytest.mark.gpu_tier("gpu-bfloat16-64-*")
+@pytest.mark.gpu_tier("gpu-bfloat16-64-shape2-*")
 @pytest.mark.parametrize(
     ("hidden", "shape", "kind"),
     [
         (80, ODD, "plain"),
         (64, TINY, "nvfp4"),
+        (64, replace(TINY, experts=12, chosen=8, width=64), "nvfp4"),  # on an H100, a block sums them all
         (2048, replace(QWEN35, experts=40), "nvfp4"),
         (2048, QWEN3, "int4/128/bfloat16"),
         (2880, replace(GPT_OSS, width=1440), "mxfp4"),
@@ -185,7 +187,7 @@ def test_few_rows_take_three_launches_and_get_the_bits_of_many(backend, hidden, 
     declare(case, "o", "plain", hidden, hidden)
     case.given("net.norm", 1 + case.noise(hidden, scale=0.2))
     x = case.noise(40, hidden)
-    outs = [between_matmuls(case, shape, x[-capacity:]) for capacity in (1, 2, 9, 40)]
+    outs = [between_matmuls(case, shape, x[-capacity:]) for capacity in (1, 3, 9, 40)]
     fusion.fuse(case.graph)
     few = ["linear_pair" if shape.shared_width else "linear", "route_and_multiply", "multiply_and_sum"]
     assert [op.name for op in case.graph.ops[:5]] == ["linear", *few, "linear"]
@@ -193,6 +195,28 @@ def test_few_rows_take_three_launches_and_get_the_bits_of_many(backend, hidden, 
     case.check()
     first, *others = map(case.check(kernels_only=True), outs)
     assert all(torch.equal(other[-1], first[-1]) for other in others)
+
+
+@pytest.mark.slow(but=["emulated-1-*"])
+@pytest.mark.parametrize(
+    ("capacity", "live", "shape", "kind"),
+    [
+        (1, 1, replace(GPT_OSS, experts=9, chosen=8, width=128), "mxfp4"),
+        (4, 3, replace(QWEN35, experts=9, width=384, shared_width=64), "int4/128/bfloat16"),
+    ],
+)
+@pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
+def test_a_block_sums_a_row_of_eight_experts(backend, capacity, live, shape, kind):
+    case = Case(backend)
+    declare_mixture(case, 96, shape, kind, "mxfp8")
+    net, x = rows_of(case, capacity, live), given_rows(case, "x", case.noise(live, 96), capacity)
+    net.add(x, mixture(net, x, shape, limit=7.0))
+    out = kept(case, "out")
+    fusion.fuse(case.graph)
+    assert finish("case", case.graph, {"sm_90": {}}).launches["sm_90"][-1].grid == (capacity, 96 // 16, 1)
+    result = case.check()(out)
+    assert result[:live].isfinite().all()
+    assert result[live:].isnan().all()
 
 
 @pytest.mark.gpu_tier("gpu-bfloat16-288-*")

@@ -65,7 +65,7 @@ def test_the_ops_stand_alone_and_after_a_sum_of_ranks(backend):
     case.check()
 
 
-@pytest.mark.gpu_tier("gpu-bfloat16-2-*")
+@pytest.mark.gpu_tier("gpu-bfloat16-2-True")
 @pytest.mark.parametrize("sandwiched", [True, False])
 @pytest.mark.parametrize("capacity", [2, 8])
 def test_a_matmul_starts_three_norms_of_its_result(backend, capacity, sandwiched):

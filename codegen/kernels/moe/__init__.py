@@ -10,10 +10,12 @@ from recipec.codegen.site import Site, blocks, lowers
 from recipec.codegen.tuning.tiles import TALL_ROWS, Matmul, MatmulTile
 from recipec.ops import moe
 from recipec.ops.matmul import fused
+from recipec.schema.targets import MULTIPROCESSORS, SHARED_KIB
 
 _SORT_BLOCK = 2048  # pairs
 _SUMMED_COLUMNS = 256  # by a block of `sum_experts`
 _SUMMED_ROWS = 8  # the same, in a prompt: their sums of squares then fill a sector
+_DOT_ROWS = 8  # of x, in one instruction of the pipelined loop
 _ROUTED = ("logits", "count", "chosen", "shares", "arrivals", "preference", "expert_scales")  # by `route.j2`
 
 
@@ -121,8 +123,24 @@ def route_and_multiply(site: Site) -> None:
 def multiply_and_sum(site: Site) -> None:
     shape, tile, grid, constants = _self_routed(site)
     site.reserve("routed", (shape.rows * shape.picks, shape.outputs), site.buffers["out"].dtype)
-    constants |= _result_constants(site, tile.columns) | {"folded": ()}
+    width = tile.columns
+    if whole := _tile_of_all_picks(shape, tile, site.target):
+        tile, width = whole, fused.SQUARE_GROUP
+        grid, constants["routed_rows"] = [shape.rows, blocks(shape.outputs, width)], tile.warps
+    constants |= _result_constants(site, width) | {"folded": (), "holds_row": bool(whole)}
     launch_matmul(site, shape, tile, grid, site.given("logits", "preference"), constants)
+
+
+def _tile_of_all_picks(shape: Matmul, tile: MatmulTile, target: str) -> MatmulTile | None:
+    """It pays if a row's pairs fill the dot, its blocks make one wave, and several of them fit a multiprocessor."""
+    tile = replace(tile, rows=shape.picks, columns=shape.picks * fused.SQUARE_GROUP, warps=4, stages=2, spread=1)
+    if not shape.pipelined or shape.picks != _DOT_ROWS or shape.outputs > fused.SQUARE_GROUP * MULTIPROCESSORS[target]:
+        return None
+    steps, room = blocks(shape.inputs, tile.depth), SHARED_KIB[target] * 1024 // shape.stage_bytes(tile)  # in stages
+    if room < 4 * tile.stages:
+        return None
+    # One or two rows have room to copy all of their weights before the wait.
+    return replace(tile, warps=shape.picks, stages=steps + 1) if shape.rows <= 2 and 3 * steps <= room else tile
 
 
 def _self_routed(site: Site) -> tuple[Matmul, MatmulTile, list[int], Constants]:
