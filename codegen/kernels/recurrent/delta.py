@@ -40,7 +40,6 @@ def delta_steps(site: Site) -> None:
         warps=_STEP_WARPS,
         registers=_STEP_REGISTERS if width <= _NARROW_ROUND or batch > _FEW_LANES else _WIDE_STEP_REGISTERS,
         spread=batch <= _FEW_LANES,
-        eager=batch <= _FEW_LANES,
         contract=False,
         early=["lanes", "state", "ring", "conv", "a_log", "dt_bias", "norm"],
         scalars=site.integers("layer", "first_lane") | {"capacity": site["out"][0]},
