@@ -14,7 +14,7 @@ _NARROW_HEAD = 64
 _TEAM_ROWS = 64
 _ROUND_BLOCKS = 128  # of one row over a long context: about one to each multiprocessor of a large GPU
 _FEW_SPLITS = 16  # so that no split has a second page within the first 1,024 tokens
-_FETCHING_BLOCKS = 512
+_NEAR_PAGES = 8  # of each split that starts early
 _FEW_QUERIES = 128
 
 
@@ -25,6 +25,15 @@ class AttentionTile:
     stages: int
     registers: int | None = None
     splits_per_block: int = 1  # of the KV cache, taken one after the other
+
+
+@dataclass(frozen=True)
+class RoundSplits:
+    """Of each key head's pages. The first `near_pages` go round only `near_count` of them."""
+
+    count: int
+    near_count: int
+    near_pages: int
 
 
 @dataclass(frozen=True)
@@ -57,11 +66,8 @@ def attention_tile(
     """Stages change when pages are fetched, and no arithmetic."""
     if dtype == "float32":
         return AttentionTile(16, warps=4, stages=1)
-    shared, wide_page, page_bytes = (
-        SHARED_KIB[target] * 1024,
-        _page_bytes(head_size, False),
-        _page_bytes(head_size, fp8),
-    )
+    shared = SHARED_KIB[target] * 1024
+    wide_page, page_bytes = _page_bytes(head_size, fp8=False), _page_bytes(head_size, fp8)
     # The queries of 64 rows take half as much as a wide page, and must fit beside one with room to spare.
     rows = 16 if split_kv else 64 if 2 * wide_page <= shared else 32 if wide_page < shared else 16
     held = rows * (power_of_two(head_size) + PAGE_TOKENS) * 2  # bytes of the queries and their scores
@@ -96,8 +102,11 @@ def attends_in_one_launch(target: str, dtype: DType, head_size: int, fp8: bool) 
     return dtype == "bfloat16" and head_size >= _NARROW_HEAD and fits
 
 
-def round_splits(kv_heads: int, most: int) -> int:
-    return min(most, max(_FEW_SPLITS, power_of_two(-(-_ROUND_BLOCKS // kv_heads))))
+def round_splits(kv_heads: int, most: int, has_window: bool) -> RoundSplits:
+    count = min(most, max(_FEW_SPLITS, power_of_two(-(-_ROUND_BLOCKS // kv_heads))))
+    if has_window or count <= _FEW_SPLITS:
+        return RoundSplits(count, count, 0)
+    return RoundSplits(count, count // 2, count // 2 * _NEAR_PAGES)
 
 
 def round_tile(
@@ -108,8 +117,8 @@ def round_tile(
     blocks = -(-pairs // rows) * lanes * lane_blocks
     if blocks >= _SPLITS_PER_BLOCK * _CROWDED_BLOCKS and min(lanes, kv_splits) >= _SPLITS_PER_BLOCK:
         return AttentionTile(rows, warps=4, stages=1, splits_per_block=_SPLITS_PER_BLOCK)
-    # More blocks hide each other's waits, and each must leave room for the matmuls' that start beside it.
-    ahead = blocks <= _FETCHING_BLOCKS and 5 * _page_bytes(head_size, fp8) <= SHARED_KIB[target] * 1024
+    # A second page must not keep any block from starting. Many blocks hide each other's waits without one.
+    ahead = -(-blocks // MULTIPROCESSORS[target]) * 5 * _page_bytes(head_size, fp8) // 2 <= SHARED_KIB[target] * 1024
     return AttentionTile(rows, warps=4, stages=1 + ahead)
 
 

@@ -9,6 +9,7 @@ from recipec.compiler.layers import Blocks
 from recipec.compiler.layers.attention import AttentionShape, attention, borrowed_attention, rope_angles
 from recipec.compiler.layers.moe import ExpertShape, mixture
 from recipec.compiler.passes import fusion
+from recipec.compiler.passes.attention_fusion import fuse_attention
 from recipec.schema import records
 from tests.support.kernels.matrices import declare
 from tests.support.kernels.rig import Case, needs_gpu
@@ -114,4 +115,6 @@ def test_normed_values_are_read_again_from_the_position_before(backend, heads, k
     )
     angles, queries = rope_angles(guest.at("net"), "frequencies", -1), case.given("q", case.noise(1, heads * size))
     mixed = keep(case, borrowed_attention(guest, "net", queries, angles, shape, 1e-6))
+    fuse_attention(case.graph)
+    assert case.graph.ops[-1].attributes["borrows"]
     assert case.check()(mixed).isfinite().all()

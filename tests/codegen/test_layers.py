@@ -8,6 +8,7 @@ from recipec.codegen.kernels.attention import dense as lowering
 from recipec.codegen.tuning import attention_tiles
 from recipec.compiler.layers.attention import AttentionShape, attention, rope_angles
 from recipec.compiler.passes import fusion
+from recipec.compiler.passes.attention_fusion import fuse_attention
 from recipec.schema import records
 from recipec.schema.buffers import PAGE_TOKENS, pages_for
 from tests.support.kernels.rig import TORCH, Case, needs_gpu
@@ -96,6 +97,7 @@ def test_attention(backend, heads, kv_heads, size, width, lanes):
         case.given("net.q_norm", 1 + case.noise(size, scale=0.2))
         case.given("net.k_norm", 1 + case.noise(size, scale=0.2))
     attention(net, net.embed("table"), rope_angles(net, "frequencies"), AttentionShape(heads, kv_heads, size), 1e-6)
+    fuse_attention(case.graph)
     case.check()
 
 

@@ -27,7 +27,6 @@ def small_gpu(monkeypatch):
 
 
 @pytest.mark.slow(but=["emulated-plain", "emulated-fp8"])
-@pytest.mark.gpu_tier("gpu-bfloat16-first-page", "gpu-bfloat16-ring")
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
 def test_kernels(backend, name):
@@ -37,7 +36,7 @@ def test_kernels(backend, name):
 
 
 @pytest.mark.slow
-@pytest.mark.gpu_tier("gpu-bfloat16-shape0")
+@pytest.mark.gpu_tier("gpu-bfloat16-shape1")
 @pytest.mark.parametrize("shape", [AttentionShape(3, 1, 128), AttentionShape(1, 1, 256, window=150)])
 @pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
 def test_a_row_has_the_same_bits_however_its_prompt_is_cut(backend, shape):

@@ -201,7 +201,6 @@ def test_prompt_kernels(backend, shape):
     assert stack.case.check()(stack.state)[:2].isfinite().all()
 
 
-@pytest.mark.gpu_tier("gpu-bfloat16-silu")
 @pytest.mark.slow(but=["emulated-silu"])
 @pytest.mark.parametrize("gate", ["silu", "sigmoid"])
 @pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)

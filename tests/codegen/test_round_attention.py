@@ -24,12 +24,14 @@ CASES = {
 
 @pytest.fixture(autouse=True)
 def few_splits(monkeypatch):
-    """So that short contexts give a split several pages."""
+    """So that short contexts give a split several pages: the first 4 go round 2 splits, and later ones round 4."""
     monkeypatch.setattr(dense, "MAX_KV_SPLITS", 4)
+    monkeypatch.setattr(attention_tiles, "_FEW_SPLITS", 2)
+    monkeypatch.setattr(attention_tiles, "_NEAR_PAGES", 2)
 
 
 @pytest.mark.slow(but=["emulated-step", "emulated-fp8"])
-@pytest.mark.gpu_tier("gpu-bfloat16-round", "gpu-bfloat16-shifted")
+@pytest.mark.gpu_tier("gpu-bfloat16-round", "gpu-bfloat16-ring")
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
 def test_kernels(backend, name):

@@ -30,7 +30,7 @@ def attention(site: Site) -> None:
     kv_splits = dense.kv_split_count(site)
     dense.reserve_kv_splits(site, kv_splits, size)
     if "arrivals" in site and tiles.attends_in_one_launch(site.target, dtype, size, fp8):
-        _attend_round(site, tiles.round_splits(kv_heads, kv_splits))
+        _attend_round(site, tiles.round_splits(kv_heads, kv_splits, has_window=dense.reach_of(site) is not None))
         return
     if "qkv" in site:
         dense.rope_store(site)
@@ -38,14 +38,14 @@ def attention(site: Site) -> None:
     dense.merge_kv_splits(site, kv_splits)
 
 
-def _attend_round(site: Site, kv_splits: int) -> None:
+def _attend_round(site: Site, splits: tiles.RoundSplits) -> None:
     *_, kv_heads, _, size = site["cache"]
     capacity, heads, _, _ = site["partials"]
     batch, width = site.integers("batch", "width").values()
     fp8, pairs = site.buffers["cache"].dtype == "uint8", width * heads // kv_heads
-    tile = tiles.round_tile(site.target, size, fp8, pairs, batch, kv_heads * kv_splits, kv_splits)
+    tile = tiles.round_tile(site.target, size, fp8, pairs, batch, kv_heads * splits.count, splits.count)
     row_tiles, merged_heads = blocks(pairs, tile.rows), tiles.merged_heads(heads, size, capacity)
-    walkers = kv_heads * kv_splits * row_tiles * batch // tile.splits_per_block
+    walkers = kv_heads * splits.count * row_tiles * batch // tile.splits_per_block
     site.launch(
         "attend_round",
         [walkers + capacity * heads // merged_heads],
@@ -58,7 +58,9 @@ def _attend_round(site: Site, kv_splits: int) -> None:
         scalars={"batch": batch, "row_tiles": row_tiles} | dense.ring_scalars(site),
         attributes=["eps", "value_norm", "borrows"],
         tiles_first=fp8,  # it is for contexts that outgrow L2, so the tiles that read the same pages run together
-        kv_splits=kv_splits,
+        kv_splits=splits.count,
+        near_splits=splits.near_count,
+        near_pages=splits.near_pages,
         splits_per_block=tile.splits_per_block,
         tile_rows=tile.rows,
         buffers=tile.stages,
