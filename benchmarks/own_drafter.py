@@ -8,7 +8,6 @@ measured by coupling and, for adaptive depth, by rejection. From the coupled run
 """
 
 import argparse
-import gc
 import json
 import subprocess
 import sys
@@ -75,10 +74,8 @@ def measured(engine: BenchEngine, text: Processor, plan: Plan, folder: Path) -> 
     preparer = Preparer(engine.bundle, text, engine.started, False, plan.max_tokens)
     runner = Runner(dict.fromkeys(record.arms, engine), preparer, record)
     runner.warm_up(threads := runner.freeze(plan.workload.conversations))
-    gc.disable()  # a full collection takes as long as a tenth of a pass
     for sampling in record.samplings:
         runner.compare(threads, sampling, concurrency, repeat=0)
-    gc.enable()
     rows, stem = summarize(record), folder / f"{'coupling' if plan.seeded else 'rejection'}-{concurrency}"
     stem.with_suffix(".txt").write_text(table_of(record, rows, verdicts(record)) + "\n")
     stem.with_suffix(".json").write_text(data := json.dumps({"summary": rows} | vars(record), default=vars))

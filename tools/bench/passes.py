@@ -1,5 +1,6 @@
 """Runs the workload: block by block, every arm in turn, and in the opposite order for the next block."""
 
+import gc
 import itertools
 import logging
 import time
@@ -76,6 +77,8 @@ class Runner:
     def _run(self, runs: Mapping[Arm, Pass], threads: Sequence[Thread]) -> None:
         """Whichever arm has written least goes next, so that all reach each part of the text at the same time."""
         with ExitStack() as stack:
+            gc.freeze()  # as a server does: a collection of all that is recorded would take a tenth of a short pass
+            stack.callback(gc.unfreeze)
             loops = [stack.enter_context(self._loop(arm, run, threads)) for arm, run in runs.items()]
             while running := [loop for loop in loops if not loop.has_ended]:
                 min(running, key=lambda loop: loop.tokens).advance(to_the_end=len(running) == 1)
