@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 
 import recipec
+from recipec.codegen.build import compile_all
 from recipec.codegen.tuning import tiles
 from recipec.compiler.emit.fingerprint import fingerprint
+from recipec.compiler.passes.programs import finish
 from recipec.compiler.recipe.sources import shipped_recipes
 from recipec.runtime.bundle import Bundle
 from recipec.runtime.devices import local_target
@@ -95,6 +97,18 @@ def test_large_families_can_be_cut_to_a_few_layers(name):
     graph = layers.Layers(found.spec, layers.cut_model(found.models[0]), 4, TARGET, None)
     assert graph.storage.sizes["weights"] < 40 * 2**30
     assert all(list(layers.candidates(matmul, TARGET)) for matmul in graph.matmuls.values() if matmul.experts)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fused", [True, False])
+def test_attention_compiles_over_a_ring_that_is_longer_than_the_context(monkeypatch, fused):
+    pytest.importorskip("triton")
+    monkeypatch.setattr(layers, "fuse_attention", layers.fuse_attention if fused else lambda graph: None)
+    found, sources = resolved("gemma-4-26b-a4b-random", ("sm_90",)), {"sm_90": {}}
+    finish("layers", layers.Layers(found.spec, layers.cut_model(found.models[0]), 1, "sm_90", None).graph, sources)
+    over_rings = [own for own in sources["sm_90"].values() if "att" in own.symbol and "layer" in dict(own.signature)]
+    [made] = compile_all([("sm_90", own) for own in over_rings], lambda done, total: None)
+    assert made["cubin"]
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"16x8x8": [16, 24, 16, 2, 3, 0]}'])

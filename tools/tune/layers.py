@@ -18,6 +18,7 @@ from recipec.compiler.ir.rows import Lanes, Spans, pack_rows
 from recipec.compiler.ir.spec import ModelSpec, Spec
 from recipec.compiler.passes import fusion, programs
 from recipec.compiler.passes.activations import multiply_in_fp8
+from recipec.compiler.passes.attention_fusion import fuse_attention
 from recipec.compiler.passes.held_weights import Held, held
 from recipec.compiler.resolve.opening import OpenedModel
 from recipec.compiler.weights.checkpoint.tensors import preview_segments
@@ -88,6 +89,7 @@ class Layers:
         if rows <= 128:
             network.head(self.graph, packed, x)
         fusion.fuse(self.graph)
+        fuse_attention(self.graph)
         matmuls = (
             matmul_of(part, {parameter: self.graph[name] for parameter, name in part.buffers.items()})
             for op in self.graph.ops
