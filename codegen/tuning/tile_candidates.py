@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from recipec.codegen.tuning import tiles
-from recipec.codegen.tuning.tiles import Matmul, MatmulTile
+from recipec.codegen.tuning.matmuls import TALL_ROWS, Matmul, MatmulTile
 
 
 def candidates(matmul: Matmul, target: str) -> Iterator[MatmulTile]:
@@ -28,8 +28,8 @@ def _plain_tiles(rows: int) -> list[MatmulTile]:
 
 
 def _left_tiles(matmul: Matmul, default: MatmulTile) -> list[MatmulTile]:
-    if default.rows >= tiles.TALL_ROWS:
-        heights = sorted({max(tiles.TALL_ROWS, default.rows // 2), default.rows, min(256, 2 * default.rows)})
+    if default.rows >= TALL_ROWS:
+        heights = sorted({max(TALL_ROWS, default.rows // 2), default.rows, min(256, 2 * default.rows)})
         shapes = itertools.product(heights, [64, 128], [default.depth], [4, 8], [2, 3, 4, 5])
         return [MatmulTile(*shape) for shape in shapes if shape[0] * shape[1] / shape[3] <= 4096]
     stages = [2, 3, 4, 5] if matmul.pipelined else [3, 4, 6]

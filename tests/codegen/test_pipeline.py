@@ -3,7 +3,7 @@
 import pytest
 
 from recipec.codegen.tuning import tiles
-from recipec.codegen.tuning.tiles import MatmulTile
+from recipec.codegen.tuning.matmuls import MatmulTile
 from tests.support.kernels import emulation
 from tests.support.kernels.matrices import declare
 from tests.support.kernels.rig import BFLOAT16_BACKENDS, Case

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from recipec.codegen.tuning import tiles
+from recipec.codegen.tuning.matmuls import Matmul
 from recipec.compiler.ir.graph import Matrix
 from recipec.compiler.passes import fusion
 from recipec.compiler.passes.programs import finish
@@ -152,7 +153,7 @@ def test_a_gated_layer(backend, kind, capacity, live, hidden, wide):
 def test_a_narrow_matmul_in_slices(backend, kind, inputs, slices):
     case = Case(backend)
     declare(case, "weight", kind, 19, inputs)
-    assert tiles.Matmul(1, 19, inputs, kind.split()[0]).slices == slices
+    assert Matmul(1, 19, inputs, kind.split()[0]).slices == slices
     for capacity in (4, 160 if case.where == "gpu" else 40):  # slices side by side, and in turn
         x = given_rows(case, f"x {capacity}", case.noise(3, inputs), capacity)
         rows_of(case, capacity, 3).logits(x, "weight", f"out {capacity}")
@@ -224,8 +225,8 @@ def test_default_tiles_keep_the_order_over_k(target):
         for rows in (1, 12, 32, 48, 128, 516, 16384):
             dense = [(513, 2560), (2560, 640), (2560, 6144), (576, 1280), (248320, 2560)]
             dense.append((64, 128 if LAYOUTS[layout].integer else 32))  # with its padding
-            matmuls = [tiles.Matmul(rows, *shape, layout) for shape in dense]
-            matmuls += [tiles.Matmul(rows, 1280, 2560, layout, experts, 8, rows > 32) for experts in (8, 512)]
+            matmuls = [Matmul(rows, *shape, layout) for shape in dense]
+            matmuls += [Matmul(rows, 1280, 2560, layout, experts, 8, rows > 32) for experts in (8, 512)]
             for matmul in matmuls:
                 assert matmul.suits(tiles.matmul_tile(target, "bfloat16", matmul)), matmul
 

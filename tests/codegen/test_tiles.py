@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from recipec.codegen.tuning import tiles
-from recipec.codegen.tuning.tiles import Matmul
+from recipec.codegen.tuning.matmuls import Matmul
 from recipec.schema.layouts import INT4_BLOCK, LAYOUTS
 from recipec.schema.targets import MULTIPROCESSORS, SHARED_KIB
 

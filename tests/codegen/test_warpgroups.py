@@ -9,7 +9,7 @@ import torch
 from recipec.codegen.build import compile_all
 from recipec.codegen.kernels.matmul import warpgroups
 from recipec.codegen.tuning import tiles
-from recipec.codegen.tuning.tiles import MatmulTile
+from recipec.codegen.tuning.matmuls import MatmulTile
 from recipec.compiler.passes.activations import multiply_in_fp8
 from recipec.compiler.passes.programs import finish
 from recipec.runtime.devices import local_target

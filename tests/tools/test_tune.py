@@ -8,6 +8,7 @@ import pytest
 import recipec
 from recipec.codegen.build import compile_all
 from recipec.codegen.tuning import tiles
+from recipec.codegen.tuning.matmuls import Matmul
 from recipec.compiler.emit.fingerprint import fingerprint
 from recipec.compiler.passes.programs import finish
 from recipec.compiler.recipe.sources import shipped_recipes
@@ -87,7 +88,7 @@ def test_the_fastest_tile_that_fits_is_kept_and_later_compiles_use_it(tmp_path, 
     assert one_ranks <= saved.keys()
 
     tiles.measured_tiles.cache_clear()
-    assert tiles.matmul_tile(TARGET, "bfloat16", tiles.Matmul(3, 512, 256, "fp8")).stages == 8
+    assert tiles.matmul_tile(TARGET, "bfloat16", Matmul(3, 512, 256, "fp8")).stages == 8
     assert fingerprint(resolved(recipe, (TARGET,))) != before
 
 

@@ -11,8 +11,8 @@ import numpy as np
 from recipec.codegen.build import build_kernels, compile_all
 from recipec.codegen.kernels.matmul.multiply import matmul_of
 from recipec.codegen.tuning import tiles
+from recipec.codegen.tuning.matmuls import Matmul, MatmulTile
 from recipec.codegen.tuning.tile_candidates import candidates
-from recipec.codegen.tuning.tiles import Matmul, MatmulTile
 from recipec.compiler.ir.graph import Graph
 from recipec.compiler.ir.rows import Lanes, Spans, pack_rows
 from recipec.compiler.ir.spec import ModelSpec, Spec

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.site import Site, blocks, has_pdl, lowers
-from recipec.codegen.tuning import tiles
 from recipec.codegen.tuning.attention_tiles import attention_tile, for_crowd
+from recipec.codegen.tuning.matmuls import LINE_BYTES
 from recipec.ops.attention import cache, latents
 from recipec.ops.attention import dense as ops
 from recipec.schema.buffers import DIRECT_PAGES, ITEM_BYTES, PAGE_TOKENS, pages_for
@@ -65,7 +65,7 @@ def attention_constants(site: Site) -> Constants:
 
 def prefetch_constants(site: Site, parameter: str, elements: int, wanted: bool) -> Constants:
     """For a kernel that pulls runs of `elements` of a buffer into L2 while the launch before it still runs."""
-    line = tiles.LINE_BYTES // ITEM_BYTES[site.buffers[parameter].dtype]
+    line = LINE_BYTES // ITEM_BYTES[site.buffers[parameter].dtype]
     lines = power_of_two(elements // line + 1) // 2
     return {"prefetch_lines": lines if wanted and has_pdl(site.target) else 0, "line": line}
 

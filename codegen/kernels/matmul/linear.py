@@ -9,7 +9,7 @@ from recipec.codegen.kernels.matmul.multiply import folded_into, launch_matmul, 
 from recipec.codegen.kernels.matmul.together import launch_together, part_of
 from recipec.codegen.site import Site, blocks, has_pdl, lowers
 from recipec.codegen.tuning import tiles
-from recipec.codegen.tuning.tiles import Matmul, MatmulTile
+from recipec.codegen.tuning.matmuls import LINE_BYTES, Matmul, MatmulTile
 from recipec.ops.matmul import fused, pairs
 from recipec.ops.matmul import linear as ops
 from recipec.schema.buffers import ITEM_BYTES
@@ -99,7 +99,7 @@ def side_linear(site: Site, warps: int) -> Site:
 def _prefetch_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
     item_bytes = ITEM_BYTES[site.buffers["weight"].dtype]
     wanted = has_pdl(site.target) and not shape.weight_left and tile.prefetch <= shape.inputs * item_bytes
-    return {"prefetch_lines": wanted * tile.prefetch // tiles.LINE_BYTES, "line": tiles.LINE_BYTES // item_bytes}
+    return {"prefetch_lines": wanted * tile.prefetch // LINE_BYTES, "line": LINE_BYTES // item_bytes}
 
 
 def _launch_linear(site: Site, shape: Matmul, tile: MatmulTile) -> None:
@@ -150,5 +150,5 @@ def linear_by_head(site: Site) -> None:
         tile_columns=tile.columns,
         tile_depth=tile.depth,
         prefetches=bool(tile.prefetch) and has_pdl(site.target),
-        line=tiles.LINE_BYTES // ITEM_BYTES[dtype],
+        line=LINE_BYTES // ITEM_BYTES[dtype],
     )

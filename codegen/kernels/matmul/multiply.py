@@ -10,7 +10,7 @@ from recipec.codegen.kernels.matmul.pipeline import pipeline_constants
 from recipec.codegen.kernels.matmul.warpgroups import rescale_codes, warpgroup_constants
 from recipec.codegen.site import Site, blocks
 from recipec.codegen.tuning import tiles
-from recipec.codegen.tuning.tiles import Matmul, MatmulTile
+from recipec.codegen.tuning.matmuls import SCALED_DEPTH, TALL_ROWS, Matmul, MatmulTile
 from recipec.ops.matmul import fp8_inputs, fused
 from recipec.schema.buffers import ITEM_BYTES, Buffer
 from recipec.schema.errors import RecipeError
@@ -63,7 +63,7 @@ def launch_matmul(
 
     A tall tile of a quantized weight gets a launch before it that orders its inputs, or rounds them.
     """
-    dtype, layout, tall = site.buffers["x"].dtype, LAYOUTS[shape.layout], tile.rows >= tiles.TALL_ROWS
+    dtype, layout, tall = site.buffers["x"].dtype, LAYOUTS[shape.layout], tile.rows >= TALL_ROWS
     wgmma = tall and dtype != "float32" and capability(site.target) // 10 in _WARP_GROUP_MMA
     inputs = site["x"][1] // int(site.op.attributes.get("sections", 1))  # without a weight's padding
     input_rows, regrouped = math.prod(site["x"]) // inputs, 1 if wgmma else layout.regrouped
@@ -94,9 +94,9 @@ def launch_matmul(
         grid_of_rows = [gathered, blocks(shape.inputs, _GATHER_COLUMNS)]
         site.launch("gather_inputs", grid_of_rows, constants, block=_GATHER_COLUMNS, copies=gathered // shape.rows)
     elif tall and floats:
-        steps = blocks(shape.inputs, tiles.SCALED_DEPTH)
-        constants["ordered_columns"] = steps * tiles.SCALED_DEPTH
-        site.reserve("ordered", (input_rows, steps * tiles.SCALED_DEPTH), dtype)
+        steps = blocks(shape.inputs, SCALED_DEPTH)
+        constants["ordered_columns"] = steps * SCALED_DEPTH
+        site.reserve("ordered", (input_rows, steps * SCALED_DEPTH), dtype)
         ordering = _step_constants(shape, replace(tile, rows=_ORDER_ROWS), regrouped)
         site.launch("order_inputs", [blocks(input_rows, _ORDER_ROWS), steps], constants, ordering)
     site.launch(

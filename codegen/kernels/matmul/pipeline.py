@@ -4,7 +4,7 @@ import math
 
 from recipec.codegen.kernel import Constants
 from recipec.codegen.site import Site, blocks, has_pdl
-from recipec.codegen.tuning.tiles import LINE_BYTES, Matmul, MatmulTile
+from recipec.codegen.tuning.matmuls import LINE_BYTES, Matmul, MatmulTile
 from recipec.schema.buffers import ITEM_BYTES
 from recipec.schema.layouts import tile_height
 from recipec.schema.targets import MULTIPROCESSORS

@@ -2,8 +2,7 @@
 
 from recipec.codegen.kernel import Constants
 from recipec.codegen.site import Site, blocks
-from recipec.codegen.tuning import tiles
-from recipec.codegen.tuning.tiles import Matmul, MatmulTile
+from recipec.codegen.tuning.matmuls import SCALED_DEPTH, Matmul, MatmulTile
 from recipec.schema.targets import SHARED_KIB
 
 _RESCALED_ROWS = 2048  # from which a launch that rescales MXFP8's codes once costs less than each tile's doing so
@@ -18,7 +17,7 @@ _REGISTERS = 252  # of the 255 that a thread may have, in fours
 def rescale_codes(site: Site, shape: Matmul, constants: Constants) -> None:
     if shape.in_fp8 and shape.layout == "mxfp8" and shape.rows >= _RESCALED_ROWS:
         site.reserve("rescaled", site["weight"], "uint8")
-        count = shape.outputs * shape.inputs // tiles.SCALED_DEPTH
+        count = shape.outputs * shape.inputs // SCALED_DEPTH
         site.launch("rescale_codes", [blocks(count, _RESCALE_BLOCKS)], constants, total=count, own=_RESCALE_BLOCKS)
 
 
@@ -37,7 +36,7 @@ def warpgroup_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constant
         "by_warpgroups": True,
         "ring_stages": stages,
         "ahead": blocks(stages, 2),
-        "scale_words": shape.scale_bytes(tiles.SCALED_DEPTH) // 4 if "scales" in site else 0,
+        "scale_words": shape.scale_bytes(SCALED_DEPTH) // 4 if "scales" in site else 0,
         "weight_slots": weight_slots,
         "weight_bytes": (ring_bytes - stages * 128 * tile.rows) // weight_slots,
         "ring_bytes": ring_bytes,

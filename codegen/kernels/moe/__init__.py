@@ -7,7 +7,7 @@ from recipec.codegen.kernels.matmul.linear import finish_norm, side_linear
 from recipec.codegen.kernels.matmul.multiply import launch_matmul, matmul_of, tile_of
 from recipec.codegen.kernels.matmul.together import launch_together, part_of
 from recipec.codegen.site import Site, blocks, lowers
-from recipec.codegen.tuning.tiles import TALL_ROWS, Matmul, MatmulTile
+from recipec.codegen.tuning.matmuls import TALL_ROWS, Matmul, MatmulTile
 from recipec.ops import moe
 from recipec.ops.matmul import fused
 from recipec.schema.targets import MULTIPROCESSORS, SHARED_KIB

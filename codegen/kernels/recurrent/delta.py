@@ -5,7 +5,7 @@ from functools import partial
 from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.kernels.recurrent.rings import ring_constants
 from recipec.codegen.site import Site, blocks, has_pdl, lowers
-from recipec.codegen.tuning.tiles import LINE_BYTES
+from recipec.codegen.tuning.matmuls import LINE_BYTES
 from recipec.ops.recurrent import delta as ops
 from recipec.schema.buffers import ITEM_BYTES
 from recipec.schema.targets import SHARED_KIB
