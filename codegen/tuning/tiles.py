@@ -67,9 +67,10 @@ def _quickest(matmul: Matmul, speeds: Mapping[MatmulTile, float], sms: int) -> M
 
 def _left_tile(matmul: Matmul, target: str) -> MatmulTile:
     rows, sms = matmul.rows, MULTIPROCESSORS[target]
-    if matmul.in_fp8 or rows > 128 or (rows > 32 and _blocks(matmul, 64, 64) >= 0.9 * sms):
+    short = _fitted(target, matmul, _short_tile(matmul, min(32, power_of_two(rows)), target))
+    if matmul.in_fp8 or rows > 4 * short.rows or (rows > 32 and _blocks(matmul, 64, 64) >= 0.9 * sms):
         return _quickest(matmul, _tall_speeds(matmul, target), sms)
-    return _short_tile(matmul, min(32, power_of_two(rows)), target)
+    return short
 
 
 def _tall_speeds(matmul: Matmul, target: str) -> Mapping[MatmulTile, float]:
@@ -155,6 +156,8 @@ def _fitted(target: str, matmul: Matmul, tile: MatmulTile) -> MatmulTile:
             tile = replace(tile, stages=tile.stages - 1)
         elif tile.depth > (SCALED_DEPTH if matmul.quantized or matmul.pipelines(tile) else 32):
             tile = replace(tile, depth=tile.depth // 2)
+        elif matmul.pipelines(tile) and matmul.slices > 1 and tile.columns > 16:  # rather than read the weight again
+            tile = replace(tile, columns=16, warps=matmul.slices)
         else:
             tile = replace(tile, rows=tile.rows // 2)
     return tile

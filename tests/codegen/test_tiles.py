@@ -50,6 +50,14 @@ def test_the_blocks_of_a_pipelined_matmul_all_fit_an_h100_at_once(layout, rows):
         assert share * tile.stages * matmul.stage_bytes(tile) < SHARED_KIB["sm_90"] * 1024, outputs
 
 
+@pytest.mark.parametrize("target", SHARED_KIB)
+@pytest.mark.parametrize("layout", ["plain", "fp8", "mxfp8", "nvfp4", INT4])
+def test_a_sliced_weight_is_read_once_for_a_round_and_at_most_four_times_for_more(target, layout):
+    for rows in ROWS[: ROWS.index(128) + 1]:
+        tile = tiles.matmul_tile(target, "bfloat16", Matmul(rows, 4096, 4096, layout))
+        assert math.ceil(rows / tile.rows) <= (1 if rows <= 16 else 4), (rows, tile)
+
+
 def test_a_prompt_takes_larger_tiles_where_fewer_fill_the_gpu():
     prompt = Matmul(512, 5120, 5120)
     assert blocks("sm_121", prompt) < blocks("sm_120", prompt)  # they have the same shared memory
