@@ -66,7 +66,7 @@ def cache_bytes(bundle: Bundle, entry: Entry, tokens: float) -> float:
     """The keys and values that a round of dense attention reads, if its lanes have so many tokens together."""
     buffers, total = {buffer.name: buffer for buffer in bundle.manifest.buffers}, 0.0
     for op in bundle.program(entry).ops:
-        if op.name == "attention":
+        if op.name in ("attention", "rope_attention"):
             cache, seen = buffers[op.reads["cache"]], entry.batch * float(op.attributes.get("window", math.inf))
             total += min(tokens, seen) * cache.size / math.prod(cache.shape[:-4]) / PAGE_TOKENS
     return total

@@ -38,8 +38,9 @@ def ours(bundle: Bundle, graphs: dict[Entry, list[Cost]], prefill: Entry, tokens
     matmuls, attention = defaultdict[Weight, dict[int, list[float]]](dict), defaultdict[Heads, list[float]](list)
     for entry, costs in graphs.items():
         for op, buffers, microseconds in _target_ops(bundle, entry, costs, "linear", statistics.median):
-            if "sections" not in op.attributes:
-                shape = matmul_of(op, buffers)
+            shape = matmul_of(op, buffers)
+            # Only a prompt's last chunk has a row for the head.
+            if "sections" not in op.attributes and (entry != prefill or shape.rows == prefill.width):
                 by_rows = matmuls[Weight(shape.outputs, shape.inputs, shape.layout)]
                 by_rows.setdefault(shape.rows, []).append(microseconds)
     for op, buffers, microseconds in _target_ops(bundle, prefill, graphs[prefill], "attention", sum):

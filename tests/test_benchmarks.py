@@ -86,9 +86,12 @@ def test_weight_bytes_are_the_matrices_and_norms_without_the_embeddings(tmp_path
     assert weight_bytes(bundle, Entry("decode", speculation=False)) == expected
 
 
-def test_cache_bytes_are_a_key_and_a_value_for_each_token_head_and_layer(plain):
+@pytest.mark.parametrize("family", ["llama", "qwen3"])  # only the second rotates within its attention
+def test_cache_bytes_are_a_key_and_a_value_for_each_token_head_and_layer(tmp_path, family):
+    recipe = tiny_recipe()
+    recipe["model"]["config"] = vars(CONFIG) | {"model_type": family}
     expected = 100 * 2 * CONFIG.num_key_value_heads * CONFIG.head_dim * 2 * CONFIG.num_hidden_layers
-    assert cache_bytes(plain, CROWD, tokens=100) == expected
+    assert cache_bytes(cpu_bundle(tmp_path, recipe), CROWD, tokens=100) == expected
 
 
 def test_steady_rounds_report_the_contexts_that_attention_had(plain, two_in_flight, monkeypatch):
@@ -143,6 +146,7 @@ def test_a_kernel_is_charged_all_its_launches_and_attention_all_its_chunks(plain
     costs = [profile_ops.Cost(name, op, [1, 2, 9]) for op in ops for name in ("before", "main")]
     ours = side_by_side.ours(plain, {prefill: costs}, prefill, tokens=384)
     assert ours.matmuls[Weight(512, 128, "plain")] == {128: [2 * 2] * CONFIG.num_hidden_layers}
+    assert all(by_rows.keys() == {128} for by_rows in ours.matmuls.values())  # most chunks skip the head
     assert ours.attention == {Heads(4, 2, 32): [2 * 12] * CONFIG.num_hidden_layers}
     with pytest.raises(RuntimeError, match="saw 3 of the prompt's 4 chunks"):
         side_by_side.ours(plain, {prefill: costs}, prefill, tokens=512)
