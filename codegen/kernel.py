@@ -121,6 +121,7 @@ def render(
 ) -> KernelSource:
     """Cached, since every layer of every program asks for the same few kernels."""
     context: dict[str, Any] = {"symbol": template, "parameters": dict(signature), **constants}
+    assert not context.keys() & _MACRO_FILES.keys(), f"a macro file would hide a constant of {template}"
     context |= {name: _Macros(file, context) for name, file in _MACRO_FILES.items()}
     body = _TEMPLATES.get_template(f"{template}.j2").make_module(context)
     text = _TEMPLATES.get_template("kernel.j2").render(context, body=body) if language == "triton" else str(body)

@@ -135,7 +135,7 @@ class Site:
             for name, value in arguments.items()
         }
         signature = tuple((name, kind) for name, (kind, _) in typed.items())
-        kernel = render(template, signature, warps, 1, True, "cuda", threads=32 * warps, **constants)
+        kernel = render(template, signature, warps, 1, True, "cuda", block_threads=32 * warps, **constants)
         self._add(kernel, grid, [value for _, value in typed.values()], list(self.buffers))
 
     def launch_rendered(
