@@ -9,8 +9,7 @@ from recipec.schema.buffers import ITEM_BYTES
 from recipec.schema.layouts import tile_height
 from recipec.schema.targets import MULTIPROCESSORS
 
-# What a multiprocessor has yet to read when the next launch may start: some 5 us, or a third of a small weight.
-_RELEASE_BYTES, _RELEASE_SHARE = 120 << 10, 1 / 3
+_RELEASE_BYTES = 120 << 10  # that a multiprocessor has yet to read when the next launch may start: some 5 us
 
 
 def pipeline_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
@@ -45,7 +44,7 @@ def pipeline_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants
 def _release_step(site: Site, shape: Matmul, steps: int, step_bytes: int) -> int:
     """Experts release sooner, since some of their blocks may have no work."""
     late = _RELEASE_BYTES * MULTIPROCESSORS[site.target] / (shape.fragments() * 16 * step_bytes)
-    return max(0, steps - max(1, round(2 * late if shape.experts else min(late, steps * _RELEASE_SHARE))))
+    return max(0, steps - max(1, round(2 * late if shape.experts else late)))
 
 
 def _scale_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:

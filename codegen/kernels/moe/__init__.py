@@ -113,6 +113,7 @@ def route_and_multiply(site: Site) -> None:
     own = part_of(site, site.op.name, "")
     shape, tile, grid, constants = _self_routed(own)
     constants |= finish_norm(own, shape, tile) if "squares" in site else {}
+    tile = replace(tile, spread=int(shape.rows > 1))  # one row's blocks then leave room for the next launch's
     launch_matmul(own, shape, tile, grid, own.given("preference"), constants)
     routing = replace(part_of(site, "route", ""), buffers={name: site.buffers[name] for name in site.given(*_ROUTED)})
     _launch_route(routing, tile.warps)
