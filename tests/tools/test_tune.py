@@ -135,6 +135,6 @@ def test_tuned_tiles_give_the_same_bits(tmp_path, table):
             return emitted_logits(engine, bundle, [([5, 6, 7, 5, 6], Sampling(8, temperature=0))])[1][0].tobytes()
 
     before = logits("before")
-    assert "16x1024x256" in commands.recipec("tune", recipe, "--rows", 4).stdout
-    assert "16x1024x256" in json.loads(table.with_stem(local_target()).read_text())
+    assert "4x1024x256 aligned" in commands.recipec("tune", recipe, "--rows", 4).stdout
+    assert "4x1024x256 aligned" in json.loads(table.with_stem(local_target()).read_text())
     assert logits("after") == before
