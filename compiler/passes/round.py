@@ -82,10 +82,10 @@ def prefill(graph: Graph, target: Model, drafter: Drafter | None, entry: Entry, 
     if drafter:
         drafter.draft(graph, spans, drafts=0)
     graph.phase = "verify"
-    rows = pack_rows(graph, spans, "inputs")
+    rows, first = pack_rows(graph, spans, "inputs"), len(graph.ops)
     x = target.body(graph, rows)
     if in_fp8:
-        multiply_in_fp8(graph)
+        multiply_in_fp8(graph, first)
     last = pack_rows(graph, spans, "last")
     last_x = gather_rows(graph, x, rows, last)
     vector = graph.recurrent_state(_LAST_VECTOR, x.shape[1:], x.dtype)

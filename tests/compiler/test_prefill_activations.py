@@ -45,6 +45,17 @@ def test_only_the_layers_of_prompt_graphs_round_their_inputs(bundle):
         assert all(("in_fp8" in op.attributes) == (in_prompt and "layers" in op.reads["weight"]) for op in matmuls)
 
 
+def test_a_draft_model_keeps_its_inputs(tmp_path):
+    checkpoint = tiny_checkpoint(tmp_path / "model", "qwen3")
+    model = {"checkpoint": checkpoint, "quantize": "fp8", "prefill_activations": "fp8"}
+    drafter = {"kind": "draft_model", "checkpoint": checkpoint, "quantize": "fp8"}
+    bundle = build(tmp_path, "cpu", model=model, drafter=drafter, widths=[1, 2], capacities={"prefill": [64]})
+    [entry] = (own for own in bundle.manifest.catalog if own.kind == "prefill" and own.speculation)
+    matmuls = [op for op in bundle.program(entry).ops if op.name == "linear" and "layers" in op.reads["weight"]]
+    rounded = {(op.reads["weight"].partition(".")[0], "in_fp8" in op.attributes) for op in matmuls}
+    assert rounded == {("target", True), ("drafter", False)}
+
+
 def test_logits_move_a_little_and_only_if_it_is_asked_for(bundle, device, tmp_path):
     plain, firsts = built(tmp_path, device), []
     assert not any("in_fp8" in op.attributes for entry in plain.manifest.catalog for op in plain.program(entry).ops)
