@@ -87,6 +87,8 @@ class Answerer:
                 raise event.error()
             if event.finish_reason and event.request in self.open:
                 ended.append(self.open[event.request])
+            elif event.finish_reason:
+                self._places.append(self._abandoned.pop(event.request).place)
         self.written += len(events)
         if self._completed:
             self._completed -= 1

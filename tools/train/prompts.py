@@ -95,13 +95,28 @@ class Prompts:
                 self._invent(self._answer_twice, is_held_out=False)
         return self._due.popleft()
 
+    def take_held_out(self) -> Ask:
+        """Or the question that leads to one."""
+        while not (ask := next((own for own in self._due if own.use == "held_out"), None)):
+            if self._workload and not self._owed:
+                raise RecipecError(
+                    f"no prompt that was held out of {self._workload.name} got an answer of two tokens; check the chat "
+                    "template, or give more --prompts"
+                )
+            self._hold_out(self._owed.popleft() if self._owed else None)
+            if not self._workload:
+                return self._due.pop()
+        self._due.remove(ask)
+        return ask
+
     def _split(self, workload: Workload) -> tuple[list[Conversation], list[tuple[int, ...]]]:
         rest = random.Random(0).sample(workload.conversations, len(workload.conversations))
         wanted = min(_HELD_OUT, max(1, len(rest) // _HELD_OUT_SHARE))
         held_out: list[tuple[int, ...]] = []
         while rest and len(held_out) < wanted:
             conversation = rest.pop()
-            if prompt := self._prompt(conversation, conversation.messages[: conversation.cuts[0]]):
+            prompt = self._prompt(conversation, conversation.messages[: conversation.cuts[0]])
+            if prompt and len(prompt) + 2 <= self._started.context:  # room for an anchor and a token after it
                 held_out.append(prompt)
         if not rest:
             raise self._too_few(workload)

@@ -122,7 +122,7 @@ class _Session:
         self._plan, self._existing, self._device, self._work = plan, existing, device, plan.output / WORK_FOLDER
         self._file, self._checkpoint = self._work / "progress.json", self._work / "checkpoint.pt"
         earlier = Progress(**json.loads(self._file.read_text())) if self._file.exists() else None
-        self._design = design = Design(earlier.config, design.target) if earlier else design
+        self._design = design = _fitting([Design(earlier.config, design.target)], plan.gpu) if earlier else design
         inputs = {
             "--prompts": digest_of(plan.workload and plan.workload.sha256),
             "--from": digest_of(existing and existing.spec.config),
@@ -198,10 +198,14 @@ class _Session:
         progress, clock, empty = self._progress, self._plan.clock, 0
         began, reported = clock() - progress.generating, progress.generating
         while True:
-            is_ending = self._has_enough(progress.generating) and self._has_both(list(answerer.open.values()))
+            has_enough = self._has_enough(progress.generating)
+            is_ending = has_enough and self._has_both(list(answerer.open.values()))
             if is_ending and not answerer.open:
                 return
             while not is_ending and answerer.has_room:
+                if has_enough and self._store.answers:  # only a held-out answer is lacking
+                    answerer.send(prompts.take_held_out())
+                    break
                 answerer.send(prompts.take())
             finished = answerer.step()
             if is_ending:
@@ -279,11 +283,11 @@ class _Session:
     def _saving(self, trainer: Trainer) -> Iterator[None]:
         try:
             yield
-        except (KeyboardInterrupt, SystemExit):
+            self._save(trainer)
+        except (KeyboardInterrupt, SystemExit, torch.OutOfMemoryError):
             _log.info("saving step %d", trainer.steps)
             self._save(trainer)
             raise
-        self._save(trainer)
 
     def _save(self, trainer: Trainer) -> None:
         trainer.save()

@@ -306,3 +306,37 @@ def test_what_cannot_work_is_refused_and_nothing_is_lost(tmp_path, target, monke
         refuses("another process is training", output=tmp_path / "a")
     monkeypatch.setattr(session.shutil, "disk_usage", lambda _: mock.Mock(free=1 << 20))
     refuses("of disk beside its bundle, and .* has 1.0 MiB")
+
+
+@pytest.mark.slow(but=["True"])
+@pytest.mark.parametrize("has_workload", [True, False])
+def test_generating_ends_although_no_held_out_answer_is_kept(tmp_path, target, monkeypatch, has_workload):
+    keep = session._Session._keep
+    monkeypatch.setattr(session._Session, "_keep", lambda self, own: own.ask.use != "held_out" and keep(self, own))
+    monkeypatch.setattr(session, "_MOST_EMPTY", 1)
+    workload = write_prompts(tmp_path / "prompts.jsonl", 12, 259) if has_workload else None
+    with pytest.raises(RecipecError, match=r"(an|no) answer of two tokens"):
+        train(plan_of(target, tmp_path / "drafter", 10, workload=workload, clock=ticking(interrupt_at=1500)))
+
+
+def test_a_prompt_that_leaves_no_room_for_an_answer_is_not_held_out(tmp_path, target, stored):
+    prompts = [[5 + index] * (4 if index < 2 else 15) for index in range(6)]
+    (path := tmp_path / "prompts.jsonl").write_text("".join(json.dumps({"prompt": own}) + "\n" for own in prompts))
+    train(plan_of(target, tmp_path / "drafter", 10, context=16, workload=read_workload(path)))
+    assert {answer.prompt for answer in stored["held-out"]} == {4}
+
+
+def test_an_interrupt_in_the_last_save_loses_no_step(tmp_path, target, monkeypatch):
+    save, steps = Trainer.save, []
+
+    def interrupted_once(trainer):
+        steps.append(trainer.steps)
+        if len(steps) == 1:
+            raise KeyboardInterrupt
+        save(trainer)
+
+    monkeypatch.setattr(Trainer, "save", interrupted_once)
+    workload = write_prompts(tmp_path / "prompts.jsonl", 12, 259)
+    with pytest.raises(KeyboardInterrupt):
+        train(plan_of(target, tmp_path / "drafter", 10, context=24, workload=workload))
+    assert torch.load(tmp_path / "drafter" / WORK_FOLDER / "checkpoint.pt")["steps"] == steps[0] > 0
