@@ -115,11 +115,16 @@ def round_tile(
     """For a round in one launch, where each tile of a lane's `pairs` has `lane_blocks`. Its stages are whole pages."""
     rows = 8 if pairs <= 8 else 16
     blocks = -(-pairs // rows) * lanes * lane_blocks
-    if blocks >= _SPLITS_PER_BLOCK * _CROWDED_BLOCKS and min(lanes, kv_splits) >= _SPLITS_PER_BLOCK:
+    if _groups_splits(blocks, lanes, kv_splits):
         return AttentionTile(rows, warps=4, stages=1, splits_per_block=_SPLITS_PER_BLOCK)
     # A second page must not keep any block from starting. Many blocks hide each other's waits without one.
     ahead = -(-blocks // MULTIPROCESSORS[target]) * 5 * _page_bytes(head_size, fp8) // 2 <= SHARED_KIB[target] * 1024
     return AttentionTile(rows, warps=4, stages=1 + ahead)
+
+
+def _groups_splits(blocks: int, lanes: int, kv_splits: int) -> bool:
+    """Whether the GPU is still crowded when each block takes several splits."""
+    return blocks >= _SPLITS_PER_BLOCK * _CROWDED_BLOCKS and min(lanes, kv_splits) >= _SPLITS_PER_BLOCK
 
 
 def merged_heads(heads: int, head_size: int, rows: int) -> int:
@@ -137,7 +142,7 @@ def for_crowd(tile: AttentionTile, head_size: int, lanes: int, kv_splits: int, b
     """Many lanes want more blocks at once, and fewer in all: an empty split's block costs time too. No sum changes."""
     if blocks < _CROWDED_BLOCKS or head_size >= _WIDE_HEAD:
         return tile
-    if blocks >= _SPLITS_PER_BLOCK * _CROWDED_BLOCKS and min(lanes, kv_splits) >= _SPLITS_PER_BLOCK:
+    if _groups_splits(blocks, lanes, kv_splits):
         return replace(tile, stages=min(tile.stages, 2), registers=128, splits_per_block=_SPLITS_PER_BLOCK)
     return replace(tile, stages=min(tile.stages, 2), registers=96)
 

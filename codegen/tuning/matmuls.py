@@ -27,9 +27,7 @@ class MatmulTile:
     depth: int
     warps: int
     stages: int
-    prefetch: int = (
-        0  # with x on the left: bytes of each weight row that are pulled into L2 while the launch before still runs
-    )
+    prefetch: int = 0  # with x on the left: bytes of each weight row pulled into L2 while the launch before still runs
     spread: int = 0  # 1: its blocks are held to an even share of each multiprocessor
 
 

@@ -1,7 +1,7 @@
 """Records ops over buffers. Model, drafter and round code all write to a Graph."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from recipec import ops
 from recipec.schema.buffers import Arena, Buffer, DType, Kind, aligned
@@ -114,3 +114,8 @@ class Graph:
                 attributes={name: value for name, value in arguments.items() if isinstance(value, Attribute)},
             )
         )
+
+    def zero_at_start(self, buffer: Buffer) -> None:
+        """Clears it before every op that the graph has so far."""
+        self.emit(ops.layers.fill.fill_bytes, out=buffer, seed=0, mask=0, base=0)
+        self.ops.insert(0, replace(self.ops.pop(), phase=self.ops[0].phase))

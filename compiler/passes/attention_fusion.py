@@ -6,7 +6,6 @@ import math
 from collections import Counter
 from dataclasses import replace
 
-from recipec import ops
 from recipec.compiler.ir.graph import Graph
 from recipec.schema.program import Op
 
@@ -19,8 +18,8 @@ def fuse_attention(graph: Graph) -> None:
         return
     queries = max(_count_queries(graph, op) for op in rounds)
     arrivals = graph.scratch("split_arrivals", (queries,), "int32")
-    graph.emit(ops.layers.fill.fill_bytes, out=arrivals, seed=0, mask=0, base=0)
-    fused = [replace(graph.ops.pop(), phase=graph.ops[0].phase)]
+    graph.zero_at_start(arrivals)
+    fused: list[Op] = []
     readers = Counter(name for op in graph.ops for name in op.reads.values())
     for op in graph.ops:
         if _attends_in_round(op):

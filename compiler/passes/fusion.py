@@ -6,7 +6,6 @@ from dataclasses import replace
 from functools import partial
 from itertools import pairwise, permutations
 
-from recipec import ops
 from recipec.compiler.ir.graph import Graph
 from recipec.ops.matmul import fused, pairs
 from recipec.schema.buffers import Buffer
@@ -72,8 +71,7 @@ class _Fusion:
                 self.join_matmuls(first, second)
         self.graph.ops = list(self.ops.values())
         if self.arrivals:
-            self.graph.emit(ops.layers.fill.fill_bytes, out=self.arrivals, seed=0, mask=0, base=0)
-            self.graph.ops.insert(0, replace(self.graph.ops.pop(), phase=self.graph.ops[0].phase))
+            self.graph.zero_at_start(self.arrivals)
 
     def fold_activation(self, epilogue: fused.Fused, index: int, activation: Op) -> None:
         if (at := self.open_matmul(activation.reads["x"], epilogue.name, sole_reader=index)) is not None:
