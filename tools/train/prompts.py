@@ -17,6 +17,7 @@ from recipec.server.text.prompts import Processor
 from recipec.tools.bench.requests import Preparer
 from recipec.tools.bench.workload import Conversation, Workload
 from recipec.tools.train import themes
+from recipec.tools.train.store import Answer
 
 ANSWER_TOKENS = 512  # at most
 
@@ -51,7 +52,7 @@ def usual_sampling(bundle: Bundle) -> Sampling:
 
 
 class Prompts:
-    """An endless supply. `asked` says how far it has come, and a resumed run gives it back."""
+    """An endless supply. `asked` says how far it has come. A resumed run gives it back, with its answers."""
 
     def __init__(
         self,
@@ -61,7 +62,8 @@ class Prompts:
         workload: Workload | None,
         has_own_template: bool,
         asked: int,
-        held_out_answers: int,
+        trained: Sequence[Answer],
+        held_out: Sequence[Answer],
     ) -> None:
         self.asked = asked
         self.unusable: dict[str, str] = {}  # why, by file and line
@@ -71,14 +73,15 @@ class Prompts:
         self._is_chat = has_template and text.optional_tokenizer is not None
         self._due: deque[Ask] = deque()
         self._seeds, self._turns, self._pairs = itertools.count(asked << 16), itertools.count(), itertools.count()
-        self._held_out: set[tuple[int, ...]] = set()
+        self._held_out = {answer.whole_prompt for answer in held_out}
+        self._trained = {hash(answer.whole_prompt) for answer in trained}  # of those that the model wrote
         self._workload = workload
         if not workload and self._is_chat and (least := len(self._chat("?"))) >= started.context - 1:
             raise RecipecError(f"a chat takes {least} tokens, and the context is {started.context}; raise that")
-        self._conversations, held_out = self._split(workload) if workload else ([], [])
+        self._conversations, set_aside = self._split(workload) if workload else ([], [])
         # None stands for a question that is yet to be written.
-        wanted: Sequence[tuple[int, ...] | None] = held_out if workload else [None] * _HELD_OUT
-        self._owed = deque(wanted[-(-held_out_answers // 2) :])
+        wanted: Sequence[tuple[int, ...] | None] = set_aside if workload else [None] * _HELD_OUT
+        self._owed = deque(wanted[-(-len(held_out) // 2) :])
 
     def take(self) -> Ask:
         first = self.asked
@@ -138,7 +141,7 @@ class Prompts:
         return replace(self._sampling, seed=next(self._seeds), temperature=0 if greedy else self._sampling.temperature)
 
     def _hold_out(self, prompt: tuple[int, ...] | None) -> None:
-        if prompt is None:
+        if prompt is None or (not self._workload and hash(prompt) in self._trained):
             return self._invent(self._hold_out, is_held_out=True)
         self._held_out.add(prompt)
         self._due += [Ask(prompt, self._policy(greedy), "held_out") for greedy in (False, True)]
@@ -177,6 +180,7 @@ class Prompts:
     def _answer_twice(self, prompt: tuple[int, ...]) -> None:
         """A prefill takes a program of its own, so a question that is used once would leave lanes empty."""
         if prompt not in self._held_out:
+            self._trained.add(hash(prompt))
             usual, other = self._policy(greedy=False), self._policy(greedy=next(self._pairs) % 2 == 0)
             most = ANSWER_TOKENS if other.temperature else min(_GREEDY_TOKENS, ANSWER_TOKENS)
             other = replace(other, temperature=other.temperature * _COOLER, max_tokens=most)

@@ -180,8 +180,8 @@ class _Session:
             answerer = Answerer(engine, self._design.reach, self._design.columns, keeper)
             for store in (self._store, self._held_out):
                 _restore(store, answerer)
-            has_template, held_out = plan.chat_template is not None, len(self._held_out.answers)
-            prompts = Prompts(bundle, text, engine.started, plan.workload, has_template, progress.asked, held_out)
+            has_template, answers = plan.chat_template is not None, (self._store.answers, self._held_out.answers)
+            prompts = Prompts(bundle, text, engine.started, plan.workload, has_template, progress.asked, *answers)
             _log.info("generating on the %s, %d answers at once", engine.started.device, engine.started.concurrency)
             try:
                 self._answer(answerer, prompts)

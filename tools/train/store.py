@@ -22,6 +22,10 @@ class Answer:
     earlier: list[int] = field(default_factory=list)  # the prompt's tokens before the window
 
     @property
+    def whole_prompt(self) -> tuple[int, ...]:
+        return (*self.earlier, *self.tokens[: self.prompt])
+
+    @property
     def anchors(self) -> int:
         """Generated tokens that another follows, at each of which a round could start."""
         return len(self.tokens) - 1 - self.prompt

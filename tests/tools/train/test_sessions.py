@@ -27,7 +27,7 @@ from recipec.tools.bench.workload import read_workload
 from recipec.tools.train import session
 from recipec.tools.train.prompts import Prompts
 from recipec.tools.train.session import WORK_FOLDER, train
-from recipec.tools.train.store import Store
+from recipec.tools.train.store import Answer, Store
 from recipec.tools.train.target import Target
 from recipec.tools.train.trainer import Trainer
 from tests.support.checkpoints import edit_tensors, tiny_checkpoint
@@ -228,7 +228,7 @@ def test_a_store_on_the_device_is_computed_again_on_resuming(tmp_path, target, m
 def test_the_models_own_prompts_are_questions_and_tasks_on_its_documents(tmp_path, target):
     bundle, asks = Target.open(str(target), [], CPU).compiled(tmp_path / "bundle", [1], 1), []
     with closing(Processor(bundle)) as text, started(bundle) as engine:
-        prompts, tokenizer = Prompts(bundle, text, engine.started, None, False, 0, 0), text.optional_tokenizer
+        prompts, tokenizer = Prompts(bundle, text, engine.started, None, False, 0, [], []), text.optional_tokenizer
         for number in range(600):
             asks.append(ask := prompts.take())
             if ask.then:
@@ -244,6 +244,24 @@ def test_the_models_own_prompts_are_questions_and_tasks_on_its_documents(tmp_pat
     assert [temperatures[own] / temperatures.total() for own in (0, 0.3, 0.4)] == pytest.approx(
         [1 / 4, 1 / 4, 1 / 2], 0.05
     )
+
+
+@pytest.mark.slow
+def test_a_prompt_that_the_model_writes_again_keeps_its_first_use_across_a_resume(tmp_path, target):
+    bundle = Target.open(str(target), [], CPU).compiled(tmp_path / "bundle", [1], 1)
+    answers = {"training": [], "held_out": []}
+    with closing(Processor(bundle)) as text, started(bundle) as engine:
+        always = text.optional_tokenizer.encode(" Why?", add_special_tokens=False)
+        for asked, count in ((0, 150), (1000, 1500)):
+            prompts = Prompts(bundle, text, engine.started, None, False, asked, *answers.values())
+            for _ in range(count):
+                if (ask := prompts.take()).then:
+                    ask.then(always)
+                else:
+                    answers[ask.use].append(Answer([*ask.prompt[2:], 0, 0], len(ask.prompt) - 2, False, ask.prompt[:2]))
+    trained, held_out = ([answer.whole_prompt for answer in own] for own in answers.values())
+    assert len(set(trained)) < len(trained) / 2 and len(held_out) == 64
+    assert not set(trained) & set(held_out)
 
 
 @pytest.mark.slow
