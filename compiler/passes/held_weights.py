@@ -7,7 +7,6 @@ from recipec.compiler.ir.spec import ModelSpec
 from recipec.compiler.models.model import Model
 from recipec.compiler.resolve.opening import OpenedModel
 from recipec.compiler.weights.checkpoint import Checkpoint
-from recipec.compiler.weights.checkpoint.tensors import preview_segments
 from recipec.compiler.weights.formats.segments import Segment, Segments, choose_segments
 from recipec.compiler.weights.formats.shares import rank_segments
 from recipec.system.memos import Memo
@@ -34,9 +33,9 @@ def previewed(opened: OpenedModel) -> Held:
 
 def _remembered_segments(checkpoint: Checkpoint, opened: OpenedModel) -> Segments:
     """Matching the third of a million tensors in a large release takes seconds, and seldom needs doing twice."""
-    model, quantize = opened.model, opened.spec.quantize
+    model = opened.model
     if model.standalone:  # it is small, and which weights it has depends on its checkpoint
-        return preview_segments(checkpoint, model, quantize)
+        return opened.segments()
     spec = replace(opened.spec, origin="", host_tables=False, host_embedding=False, context=None)
     stamps = {role: own.files.stamp() for role, own in checkpoint.by_role(spec.role).items()}
     memo = Memo("layouts", digest_of([stamps, spec, source_digests()]))
@@ -45,7 +44,7 @@ def _remembered_segments(checkpoint: Checkpoint, opened: OpenedModel) -> Segment
             name: tuple(Segment(weight=model.weights[name], **form | {"shape": tuple(form["shape"])}) for form in forms)
             for name, forms in known.items()
         }
-    segments = preview_segments(checkpoint, model, quantize)
+    segments = opened.segments()
     forms = {name: [{key: getattr(segment, key) for key in _FORM} for segment in own] for name, own in segments.items()}
     memo.write(forms)
     return segments

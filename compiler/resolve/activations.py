@@ -4,8 +4,6 @@ from collections.abc import Sequence
 
 from recipec.compiler.recipe.origin import Origin
 from recipec.compiler.resolve.opening import OpenedModel
-from recipec.compiler.weights.checkpoint.tensors import preview_segments
-from recipec.compiler.weights.formats.segments import choose_segments
 from recipec.compiler.wording import listed
 from recipec.schema.layouts import LAYOUTS
 from recipec.schema.targets import CPU, capability
@@ -18,17 +16,12 @@ def check_fp8_prefill(target: OpenedModel, targets: Sequence[str], origin: Origi
     if older := [own for own in targets if own != CPU and capability(own) < _FIRST_CAPABILITY]:
         complaint = f"is fp8, but there are no FP8 tensor cores in {listed(older)}"
         origin.note(_KEY, f"{complaint}; remove it, or compile for sm_{_FIRST_CAPABILITY} or later")
-    spec, model = target.spec, target.model
-    if target.checkpoint and not spec.random_weights:
-        segments = preview_segments(target.checkpoint, model, spec.quantize)
-    else:
-        segments = choose_segments(model.weights, None, spec.quantize, ranks=model.ranks)
-    dense = (own for name, own in segments.items() if name.startswith("layers.") and ".experts." not in name)
+    dense = (own for name, own in target.segments().items() if name.startswith("layers.") and ".experts." not in name)
     layouts = {LAYOUTS[segment.layout] for own in dense for segment in own if not segment.weight.lookup}
     if not any(layout.code == "e4m3" for layout in layouts):
         titles = sorted({layout.title for layout in layouts if layout.quantized})
         held = f"are in {' and '.join(titles)}" if titles else "are not quantized"
-        advice = "use an FP8 checkpoint" if titles and not spec.quantize else "set model.quantize to fp8"
+        advice = "use an FP8 checkpoint" if titles and not target.spec.quantize else "set model.quantize to fp8"
         origin.note(
             _KEY, f"is fp8, which needs FP8 weights, and this model's projections {held}; remove it, or {advice}"
         )

@@ -19,8 +19,9 @@ from recipec.compiler.recipe import RecipeFile
 from recipec.compiler.recipe.keys import ModelSource
 from recipec.compiler.resolve.locating import drafter_checkpoint, target_checkpoint
 from recipec.compiler.weights.checkpoint import CONFIG_FILE, Checkpoint, flattened
-from recipec.compiler.weights.checkpoint.tensors import has_tensor
+from recipec.compiler.weights.checkpoint.tensors import has_tensor, preview_segments
 from recipec.compiler.weights.checkpoint.text import TextFiles, read_text
+from recipec.compiler.weights.formats.segments import Segments, choose_segments
 from recipec.compiler.wording import closest
 from recipec.schema.manifest import TOKENIZER_FILE
 
@@ -35,6 +36,12 @@ class OpenedModel:
     model: Model
     checkpoint: Checkpoint | None
     text: TextFiles | None
+
+    def segments(self) -> Segments:
+        """Reads only a checkpoint's headers."""
+        if self.checkpoint and not self.spec.random_weights:
+            return preview_segments(self.checkpoint, self.model, self.spec.quantize)
+        return choose_segments(self.model.weights, None, self.spec.quantize, ranks=self.model.ranks)
 
     def reopened(self, spec: ModelSpec) -> "OpenedModel":
         """Returns the same model under a changed spec."""

@@ -21,8 +21,6 @@ from recipec.compiler.passes.activations import multiply_in_fp8
 from recipec.compiler.passes.attention_fusion import fuse_attention
 from recipec.compiler.passes.held_weights import Held, held
 from recipec.compiler.resolve.opening import OpenedModel
-from recipec.compiler.weights.checkpoint.tensors import preview_segments
-from recipec.compiler.weights.formats.segments import choose_segments
 from recipec.ops.matmul import pairs
 from recipec.runtime.devices.base import Device
 from recipec.schema import records
@@ -54,10 +52,10 @@ def cut_model(opened: OpenedModel) -> tuple[ModelSpec, Held]:
     spec = replace(
         opened.spec, role="target", config=config, random_weights=True, mtp=False, draft_block=0, draft_head=None
     )
-    model = opened.reopened(spec).model
-    segments = choose_segments(model.weights, None, spec.quantize, ranks=spec.ranks)
+    cut = opened.reopened(spec)
+    model, segments = cut.model, cut.segments()
     if opened.checkpoint and not opened.spec.random_weights:
-        stored = preview_segments(opened.checkpoint, opened.model, spec.quantize)
+        stored = opened.segments()
         segments |= {name: stored[name] for name, own in model.weights.items() if not own.lookup and not own.values}
     return replace(spec, ranks=1), held(spec, model, segments)
 
