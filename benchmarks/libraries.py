@@ -77,7 +77,7 @@ def _humming_config(name: Layout) -> dict[str, Any]:
     if (layout := LAYOUTS[name]).integer:
         return {"dtype": "int4", "group_size": layout.scale_columns}
     nvfp4 = {"dtype": "float4e2m1", "group_size": 16, "scale_dtype": "float8e4m3", "scale_2_type": "tensor"}
-    return nvfp4 if name == "nvfp4" else {}
+    return nvfp4 if layout.title == "NVFP4" else {}
 
 
 def _copies(shape: Weight) -> int:

@@ -14,6 +14,7 @@ from benchmarks.profile_ops import Cost
 from recipec.codegen.kernels.matmul.multiply import matmul_of
 from recipec.runtime.bundle import Bundle
 from recipec.schema.buffers import Buffer
+from recipec.schema.layouts import LAYOUTS
 from recipec.schema.manifest import Entry
 from recipec.schema.program import Op
 
@@ -59,7 +60,13 @@ def report(own: Ours) -> None:
         peers["cuBLAS, BF16" if on_gpu else "torch, BF16"] = libraries.blas_microseconds(weight, counts)
         for peer, times in peers.items():
             for rows, theirs in zip(counts, times, strict=True) if times else ():
-                _print_row(f"{weight.outputs} x {weight.inputs}, {weight.layout}", rows, by_rows[rows], peer, theirs)
+                _print_row(
+                    f"{weight.outputs} x {weight.inputs}, {LAYOUTS[weight.layout].title}",
+                    rows,
+                    by_rows[rows],
+                    peer,
+                    theirs,
+                )
     for heads, each in own.attention.items():
         theirs = libraries.attention_microseconds(heads, own.prompt_tokens)
         kernel = f"attention, {heads.queries} and {heads.keys} heads of {heads.size}"

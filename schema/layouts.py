@@ -9,6 +9,9 @@ factors  float32 [N / g], or absent
 
 Each `g` neighbouring rows share an entry; g follows from the shapes. That lets stacked tensors keep their own scales.
 
+Checkpoints, lookup tables and format 1 hold E2M1 codes in that order. For a matmul they are `interleaved`: the bits of
+each 32-bit word move as `INTERLEAVED_BITS` says, so that two neighbouring columns soon make one register.
+
 INT4's value is (code - zero) x scale, and its arrays are in the order in which a kernel reads them. K is padded to
 blocks of 128 columns, and the rows of a `tile_height` alternate after each block of codes and each word of scales:
 
@@ -25,11 +28,19 @@ from typing import Literal, NewType, get_args
 from recipec.schema.buffers import DType
 
 Int4Layout = NewType("Int4Layout", str)  # from `int4_layout`
-Layout = Literal["plain", "nvfp4", "mxfp4", "mxfp8", "fp8"] | Int4Layout
+Layout = Literal["plain", "nvfp4", "mxfp4", "nvfp4/interleaved", "mxfp4/interleaved", "mxfp8", "fp8"] | Int4Layout
 Operand = Literal["weight", "scales", "factors", "order"]
 FloatType = Literal["bfloat16", "float16", "float32"]
 
 E2M1_MAGNITUDES = (0, 0.5, 1, 1.5, 2, 3, 4, 6)
+# Where each column's bits go, from the lowest to the sign. A bfloat16 wants them at 6, 7, 8 and 15, so three pairs lie
+# there once the word is rotated right by 0, 3 and 6. The fourth has what is left, and gets there by a multiply.
+INTERLEAVED_BITS = (
+    *((6, 7, 8, 15), (22, 23, 24, 31)),
+    *((9, 10, 11, 18), (25, 26, 27, 2)),
+    *((12, 13, 14, 21), (28, 29, 30, 5)),
+    *((4, 0, 1, 3), (20, 16, 17, 19)),
+)
 INT4_BLOCK, INT4_PLANE = 128, 32  # columns; a plane is those of a block that have the same nibble
 INT4_GROUPS = (32, 64, 128)  # columns to a scale
 INT4_MIDDLE = 8  # the zero of a layout that stores none
@@ -45,10 +56,15 @@ class MatrixLayout:
     input_multiple: int = 1  # that a kernel needs of K: a scale's columns, or a word's
     regrouped: int = 1  # half of Triton's kWidth for its loads: see `as_operand` in multiply.j2
     has_zeros: bool = False
+    interleaved: bool = False
 
     @property
     def title(self) -> str:
-        return "INT4" if self.integer else self.name.upper()
+        return self.name.partition("/")[0].upper()
+
+    @property
+    def for_matmuls(self) -> Layout:
+        return _INTERLEAVED.get(self.name, self.name)
 
     @property
     def integer(self) -> bool:
@@ -118,3 +134,5 @@ LAYOUTS: dict[str, MatrixLayout] = {
         *itertools.starmap(_int4, itertools.product(INT4_GROUPS, get_args(FloatType), (False, True))),
     )
 }
+_INTERLEAVED: dict[Layout, Layout] = {"nvfp4": "nvfp4/interleaved", "mxfp4": "mxfp4/interleaved"}
+LAYOUTS |= {name: replace(LAYOUTS[own], name=name, interleaved=True) for own, name in _INTERLEAVED.items()}

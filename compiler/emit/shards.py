@@ -142,7 +142,7 @@ def _inputs(segment: Segment, file_digests: dict[Path, str]) -> list[Any]:
     if segment.layout != "plain":
         quantized_here = segment.pieces[0].source.layout == "plain"
         encoding = segment.pieces[0].source.encoding  # config.json says which GPTQ's is
-        return [digest_of(inputs), segment.layout, quantizer.VERSION if quantized_here else encoding]
+        return [digest_of(inputs), segment.held_as, quantizer.VERSION if quantized_here else encoding]
     return [*inputs, segment.weight.plus] if segment.weight.plus else inputs
 
 

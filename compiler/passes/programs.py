@@ -128,7 +128,7 @@ def _declare_weights(storage: Storage, model: ModelSpec, segments: Segments, dty
             for operand, array in segment.arrays(dtype).items()
         }
         return Matrix(
-            buffers["weight"], segment.layout, buffers.get("scales"), buffers.get("factors"), buffers.get("order")
+            buffers["weight"], segment.held_as, buffers.get("scales"), buffers.get("factors"), buffers.get("order")
         )
 
     declared: dict[Matrix, Weight] = {}

@@ -1,9 +1,19 @@
 """The values of a matrix in one of the layouts of `schema.layouts`."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
-from recipec.schema.layouts import E2M1_MAGNITUDES, INT4_MIDDLE, INT4_PLANE, LAYOUTS, MatrixLayout, tile_height
+from recipec.schema.layouts import (
+    E2M1_MAGNITUDES,
+    INT4_MIDDLE,
+    INT4_PLANE,
+    INTERLEAVED_BITS,
+    LAYOUTS,
+    MatrixLayout,
+    tile_height,
+)
 
 _E2M1 = torch.tensor([*E2M1_MAGNITUDES, *(-magnitude for magnitude in E2M1_MAGNITUDES)])
 # By byte: its low and its high value, as one item that is looked up at once.
@@ -21,7 +31,7 @@ def dequantized(layout: str, weight: Tensor, scales: Tensor | None, factors: Ten
     codes = weight[rows]
     if not own.code:
         return codes.float()
-    values = _looked_up(own.code, codes).view(torch.float32)
+    values = _looked_up(own.code, _bits_moved(codes, back=True) if own.interleaved else codes).view(torch.float32)
     if scales is not None:
         scale, run = scales[rows // (len(weight) // len(scales))], own.scale_columns
         if own.scale in _BY_BYTE:
@@ -33,6 +43,25 @@ def dequantized(layout: str, weight: Tensor, scales: Tensor | None, factors: Ten
     if factors is not None:
         values *= factors[rows // (len(weight) // len(factors)), None]
     return values
+
+
+def interleaved(codes: Tensor) -> Tensor:
+    """Takes rows of E2M1 codes in a checkpoint's order."""
+    return _bits_moved(codes, back=False)
+
+
+def _bits_moved(codes: Tensor, back: bool) -> Tensor:
+    words, (low, high) = codes.contiguous().view(torch.int32).flatten(), _moved_halves(back)
+    moved = low.index_select(0, words & 0xFFFF).bitwise_or_(high.index_select(0, words >> 16 & 0xFFFF))
+    return moved.view(torch.uint8).view(codes.shape)
+
+
+@cache
+def _moved_halves(back: bool) -> Tensor:
+    """int32 [half of a word, its value]"""
+    places = torch.tensor(INTERLEAVED_BITS).flatten()
+    bits = torch.arange(1 << 16)[:, None] >> torch.arange(16) & 1
+    return (bits << (places.argsort() if back else places).view(2, 1, 16)).sum(2).int()
 
 
 def _from_integers(layout: MatrixLayout, weight: Tensor, scales: Tensor, rows: Tensor) -> Tensor:

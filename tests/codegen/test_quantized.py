@@ -11,6 +11,8 @@ from recipec.codegen.tuning.matmuls import Matmul
 from recipec.compiler.ir.graph import Matrix
 from recipec.compiler.passes import fusion
 from recipec.compiler.passes.programs import finish
+from recipec.ops.matmul.layouts import interleaved
+from recipec.ops.matmul.linear import multiplied
 from recipec.schema.errors import RecipeError
 from recipec.schema.layouts import LAYOUTS
 from recipec.schema.targets import SHARED_KIB
@@ -51,11 +53,19 @@ def test_every_code_is_multiplied_exactly(backend, layout):
     """Its rows are made long enough for the pipelined loop."""
     parts = every_code_and_scale(layout)
     codes, scales, values = (a if a is None else np.tile(a, max(1, 128 // parts[2].shape[1])) for a in parts)
-    case, columns = Case(backend), values.shape[1]
+    case, columns, layout = Case(backend), values.shape[1], LAYOUTS[layout].for_matmuls
+    codes = interleaved(torch.from_numpy(codes).byte()) if LAYOUTS[layout].interleaved else codes
     parts = [None if a is None else case.given(name, a, dtype="uint8") for name, a in (("c", codes), ("s", scales))]
     case.graph.storage.quantized["net.weight"] = (Matrix(parts[0], layout, parts[1]),)
     out = rows_of(case, columns, columns).logits(case.given("x", torch.eye(columns)), "weight", "out")
     assert np.array_equal(case.check(kernels_only=True)(out).T, values)
+
+
+@pytest.mark.parametrize("layout", ["nvfp4", "mxfp4"])
+def test_the_cpu_multiplies_codes_in_the_order_that_format_1_holds(layout):
+    codes, scales, values = map(torch.from_numpy, every_code_and_scale(layout))
+    found = multiplied(torch.eye(32), layout, codes.byte(), scales.byte(), None, None, range(len(codes)))
+    assert torch.equal(found.T.double(), values)
 
 
 @pytest.mark.gpu_tier("gpu-bfloat16-*/32/float16", "gpu-bfloat16-*/128/bfloat16/symmetric")

@@ -43,7 +43,7 @@ def test_each_value_gets_its_nearest_code(tmp_path, monkeypatch, quantize, layou
     values = torch.cat([tensor.float() for tensor in tensors.values()])
     units = decoded(torch.full_like(arrays["weight"], 0x38 if layout == "mxfp8" else 0x22))  # codes for 1
     least = (values.abs()[..., None] - units[..., None] * torch.tensor(grid)).abs().amin(2)
-    errors = decoded(arrays["weight"]) - values
+    errors = whole.values - values
     assert (errors.abs() <= least + 1e-6 * values.abs()).all()
     by_largest = (encoded(small, layout)[1] - small).norm()  # each block's largest value sets its scale
     assert errors[24:].norm() <= by_largest * (0.9 if layout == "nvfp4" else 1)

@@ -57,6 +57,7 @@ class Written:
         assert shards.write_shards([plan], folder, folder, None, QUIET) == {plan.shard.file: record_of_file(path)}
         written = load_file(path)
         self.key, self.layouts = plan.shard.key, [segment.layout for segment in segments["w"]]
+        self._held_as = [segment.held_as for segment in segments["w"]]
         self._columns = segments["w"][0].shape[-1]
         self.arrays = [
             {operand: written[f"target.{array.name}"].clone() for operand, array in segment.arrays(dtype).items()}
@@ -66,7 +67,7 @@ class Written:
     @property
     def values(self):
         """In the checkpoint's order of columns."""
-        return torch.cat([self._values(*segment) for segment in zip(self.layouts, self.arrays, strict=True)])
+        return torch.cat([self._values(*segment) for segment in zip(self._held_as, self.arrays, strict=True)])
 
     def _values(self, layout, own):
         rows = len(own["weight"])

@@ -32,6 +32,7 @@ def matmul_of(op: Op, buffers: Mapping[str, Buffer]) -> Matmul:
     """Of a `linear` or an `expert_linear`, given its buffers by parameter."""
     site = Site(op, op.name, "", dict(buffers), {})
     (rows, inputs), layout = matrix_shape(site), layout_of(site)
+    assert layout == LAYOUTS[layout].for_matmuls
     if inputs % (multiple := LAYOUTS[layout].input_multiple):
         name = buffers["weight"].name
         raise RecipeError(
@@ -165,15 +166,14 @@ def _step_constants(shape: Matmul, tile: MatmulTile, regrouped: int) -> Constant
         constants[f"{name}_shape"] = (outer, depth)
     per_word, run = 4 * layout.item_columns, 16 * layout.item_columns  # a thread's run is four words
     segments, piece_words = depth // (4 * _SHARE), min(_LINE_WORDS, depth // per_word)
-    pieces, four_bit = depth // per_word // piece_words, layout.item_columns == 2
+    pieces = depth // per_word // piece_words
     return constants | {
         "run": run,
         "share": _SHARE,
         "run_shares": run // _SHARE,
         "segments": segments,  # of a row of x in one step, each with a share for every thread of a quad
         "x_lines": segments * rows,
-        "x_loaded": (segments, rows, 4, _SHARE // 8, *((2, 4) if four_bit else (4, 2))),
-        "x_order": (1, 0, *((3, 5, 2, 4) if four_bit else (3, 4, 2, 5))),  # as `unpack_words` leaves the codes
+        "x_loaded": (segments, rows, 4, _SHARE // 8, 4, 2),
         "per_word": per_word,
         "row_words": shape.inputs // per_word,
         "piece_words": piece_words,

@@ -17,6 +17,7 @@ from recipec.compiler.weights.formats.reader import QuantizedRows, Reader, all_f
 from recipec.compiler.weights.formats.registry import FORMATS, reader_of
 from recipec.compiler.weights.formats.segments import Segment
 from recipec.compiler.weights.formats.sources import Piece
+from recipec.ops.matmul.layouts import interleaved
 from recipec.schema.buffers import DType
 from recipec.schema.errors import CheckpointError
 from recipec.schema.layouts import LAYOUTS, Operand, tile_height
@@ -36,7 +37,7 @@ def slices(segment: Segment, dtype: DType) -> Iterator[tuple[Operand, Tensor]]:
     done = 0
     for reader, piece, rows in _stretches(segment):
         for weight, scales, factors in _quantized(segment, reader, piece, rows):
-            yield "weight", weight
+            yield "weight", interleaved(weight) if LAYOUTS[segment.held_as].interleaved else weight
             if scales is not None and segment.scale_rows:
                 padding = segment.arrays(dtype)["scales"].shape[1] - scales.shape[1]
                 yield "scales", pad(scales[-done % segment.scale_rows :: segment.scale_rows], (0, padding))

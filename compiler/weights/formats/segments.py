@@ -44,6 +44,11 @@ class Segment:
     rows: tuple[range, ...] | None = None  # of the whole segment; None: all
     columns: range | None = None
 
+    @property
+    def held_as(self) -> Layout:
+        """The layout of its arrays."""
+        return self.layout if self.weight.lookup else LAYOUTS[self.layout].for_matmuls
+
     def arrays(self, bundle_dtype: DType) -> dict[Operand, Array]:
         if self.layout == "plain":
             return {"weight": Array(self.name, self.weight.dtype or bundle_dtype, self.shape)}

@@ -34,13 +34,13 @@ def random_matrix(case, name, kind, rows, columns, unit_rows=None, orders=1):
 
     if LAYOUTS[layout].integer:
         return _random_integers(case, name, LAYOUTS[layout], rows, columns, orders if kind.endswith("ordered") else 0)
-    runs = -(-columns // LAYOUTS[layout].scale_columns)
+    runs, held = -(-columns // LAYOUTS[layout].scale_columns), LAYOUTS[layout].for_matmuls
     if layout == "nvfp4":
         codes, scales = given_bytes("codes", 0, 256, rows, columns // 2), given_bytes("scales", 40, 60, rows, runs)
-        return Matrix(codes, layout, scales, given_floats("factors", size / 2, units))
+        return Matrix(codes, held, scales, given_floats("factors", size / 2, units))
     if layout == "mxfp4":
         codes, middle = given_bytes("codes", 0, 256, rows, columns // 2), 127 + round(np.log2(size / 3))
-        return Matrix(codes, layout, given_bytes("scales", middle - 2, middle + 2, rows, runs + -runs % 4))
+        return Matrix(codes, held, given_bytes("scales", middle - 2, middle + 2, rows, runs + -runs % 4))
     values = case.noise(rows, columns, scale=16).to(torch.float8_e4m3fn).view(torch.uint8)
     codes = case.given(f"{name}.codes", values, dtype="uint8")
     if layout == "mxfp8":

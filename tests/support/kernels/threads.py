@@ -129,11 +129,8 @@ class Block:
         picked = np.stack([source[:, nibble & 7] >> (7 if nibble & 8 else 0) for nibble in nibbles], -1)
         return _tensor(picked.view(np.int32)[:, 0])
 
-    def _lookup(self, table, *values):
-        a, b, c = self._spread(*values)
-        rows = [row for row in range(8) if int(table, 16) >> row & 1]
-        terms = [(a if row & 4 else ~a) & (b if row & 2 else ~b) & (c if row & 1 else ~c) for row in rows]
-        return _tensor(np.bitwise_or.reduce(terms))
+    def _twice(self, half, both):
+        return self._permute(both, 0, 0x1010 if half == "low" else 0x3232)
 
     def _fma(self, *values):
         a, b, c = _pairs(self._spread(*values))
@@ -160,7 +157,7 @@ class Block:
         r"ld\.shared\.v4\.b32": _load_words,
         r"ldmatrix\.sync\.aligned\.m8n8\.x4\.shared": _load_matrices,
         r"^prmt\.b32 \$0, \$1, \$2, \$3": _permute,
-        r"^lop3\.b32 \$0, \$1, \$2, \$3, 0x(\w+)": _lookup,
+        r"mov\.b32 \$0, \{(low|high), \1\}": _twice,
         r"^fma\.rn\.bf16x2": _fma,
         r"mma\.sync\.aligned\.m16n8k16\.row\.col\.f32\.bf16": _mma,
     }

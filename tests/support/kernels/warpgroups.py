@@ -34,9 +34,7 @@ _ARITHMETIC = {
     "shl": operator.lshift,
     "shr": operator.rshift,
     "bfe": lambda a, first, count: a >> first & (1 << count) - 1,
-    "lop3": lambda a, b, c, table: sum(
-        ((table >> (4 * (a >> bit & 1) + 2 * (b >> bit & 1) + (c >> bit & 1))) & 1) << bit for bit in range(32)
-    ),
+    "shf": lambda low, high, right: low >> right | high << 32 - right,
 }
 
 
