@@ -25,7 +25,7 @@ class MatmulTile:
     rows: int
     columns: int
     depth: int
-    warps: int
+    warps: int  # that multiply; a pipelined block has idle ones up to a power of two, as its tensors have columns
     stages: int
     prefetch: int = 0  # with x on the left: bytes of each weight row pulled into L2 while the launch before still runs
     spread: int = 0  # 1: its blocks are held to an even share of each multiprocessor
@@ -121,7 +121,8 @@ class Matmul:
 
     def x_bytes(self, tile: MatmulTile) -> int:
         """Of one slice in a pipelined stage. Every thread copies 16, if only zeros."""
-        return max(2 * tile.rows * tile.depth, 16 * 32 * tile.warps // self.slices)
+        copied = 16 * 32 * tile.warps // self.slices
+        return -(-2 * tile.rows * tile.depth // copied) * copied
 
     def fragments(self) -> int:
         """Runs of 16 of the weight's rows within one slice, of all the experts that its rows may choose."""

@@ -92,6 +92,10 @@ def _warpgroup_tile(matmul: Matmul, rows: int, columns: int) -> MatmulTile:
 def _pipelined_tile(matmul: Matmul, rows: int, target: str) -> MatmulTile:
     """Narrow blocks share the work out evenly. Past 8 rows, reading x bounds a warp, so it takes two fragments."""
     sms, slices, room = MULTIPROCESSORS[target], matmul.slices, SHARED_KIB[target] * 1024
+    # Three warps to a slice make one wave, in which a multiprocessor reads x once, and not for each of its blocks.
+    threes = MatmulTile(rows, 48, 2 * SCALED_DEPTH, warps=3 * slices, stages=3, spread=1)
+    if slices > 1 and rows >= 8 and 32 * sms < matmul.outputs <= 48 * sms and matmul.fits(threes, target):
+        return threes
     load = matmul.fragments() / sms
     warp_columns = 32 if rows > 8 and load >= (8 if rows == 16 else 4) else 16
     wide = 64 if load >= (8 if rows >= 8 else 16) else 32 if load >= 4 or rows > 8 or matmul.quantized else 16

@@ -52,7 +52,7 @@ def interleaved(codes: Tensor) -> Tensor:
 
 def _bits_moved(codes: Tensor, back: bool) -> Tensor:
     words, (low, high) = codes.contiguous().view(torch.int32).flatten(), _moved_halves(back)
-    moved = low.index_select(0, words & 0xFFFF).bitwise_or_(high.index_select(0, words >> 16 & 0xFFFF))
+    moved: Tensor = low.index_select(0, words & 0xFFFF).bitwise_or_(high.index_select(0, words >> 16 & 0xFFFF))
     return moved.view(torch.uint8).view(codes.shape)
 
 

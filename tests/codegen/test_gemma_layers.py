@@ -11,8 +11,8 @@ from recipec.compiler.layers.moe import ExpertShape, mixture
 from recipec.compiler.passes import fusion
 from recipec.compiler.passes.attention_fusion import fuse_attention
 from recipec.schema import records
-from tests.support.kernels.matrices import declare
-from tests.support.kernels.rig import Case, needs_gpu
+from tests.support.kernels.matrices import declare, take_48_columns
+from tests.support.kernels.rig import BFLOAT16_BACKENDS, Case, needs_gpu
 from tests.support.kernels.rows import blocks_over, given_rows, keep, rows_of
 
 
@@ -50,6 +50,17 @@ def test_a_last_block_and_a_second_launch_finish_a_row_with_equal_bits(backend, 
         assert case.check()(logits)[:live].isfinite().all()
         found.append(case.check(kernels_only=True)(logits)[0].clone())
     assert all(map(found[0].equal, found))
+
+
+@pytest.mark.gpu_tier("gpu-bfloat16-8")
+@pytest.mark.parametrize("capacity", [2, 8])
+@pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
+def test_tiles_of_48_columns_change_no_bit(backend, monkeypatch, capacity):
+    case, logits = sandwich(backend, capacity, capacity - 1, 128, 64, "nvfp4")
+    expected = case.check(kernels_only=True)(logits)[: capacity - 1].clone()
+    take_48_columns(monkeypatch)
+    case.check()
+    assert torch.equal(case.check(kernels_only=True)(logits)[: capacity - 1], expected)
 
 
 def test_the_ops_stand_alone_and_after_a_sum_of_ranks(backend):

@@ -11,7 +11,8 @@ from recipec.compiler.passes import fusion
 from recipec.compiler.passes.attention_fusion import fuse_attention
 from recipec.schema import records
 from recipec.schema.buffers import PAGE_TOKENS, pages_for
-from tests.support.kernels.rig import TORCH, Case, needs_gpu
+from tests.support.kernels.matrices import take_48_columns
+from tests.support.kernels.rig import BFLOAT16_BACKENDS, TORCH, Case, needs_gpu
 from tests.support.kernels.rows import blocks_over
 
 
@@ -162,6 +163,13 @@ def test_a_matmul_turns_and_caches_its_heads_with_the_bits_of_two_launches(backe
     theirs, ours = apart.check(kernels_only=True), joined.check(kernels_only=True)
     for buffer in (queries, cache):
         assert torch.equal(ours(buffer).view(torch.uint8), theirs(buffer).view(torch.uint8))
+
+
+@pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
+def test_a_tile_of_48_columns_caches_only_its_own_pairs(backend, monkeypatch):
+    take_48_columns(monkeypatch)
+    case, _, cache = rotated_heads(backend, True, 3, 1, 32, 8, [(60, 8), (127, 3)], 64)
+    assert case.check()(cache).any()
 
 
 @pytest.mark.parametrize("options", [{"rotary": 8}, {"normed": True}])

@@ -50,6 +50,13 @@ def test_the_blocks_of_a_pipelined_matmul_all_fit_an_h100_at_once(layout, rows):
         assert share * tile.stages * matmul.stage_bytes(tile) < SHARED_KIB["sm_90"] * 1024, outputs
 
 
+def test_a_round_takes_48_columns_where_that_makes_one_wave_and_32_do_not():
+    for outputs in range(1024, 8448, 128):
+        matmul = Matmul(16, outputs, 16384, INT4)
+        wanted = math.ceil(outputs / 48) <= 132 < math.ceil(outputs / 32)
+        assert (tiles.matmul_tile("sm_90", "bfloat16", matmul).columns == 48) == wanted, outputs
+
+
 @pytest.mark.parametrize("target", SHARED_KIB)
 @pytest.mark.parametrize("layout", ["plain", "fp8", "mxfp8", "nvfp4", INT4])
 def test_a_sliced_weight_is_read_once_for_a_round_and_at_most_four_times_for_more(target, layout):

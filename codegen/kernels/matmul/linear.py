@@ -17,6 +17,7 @@ from recipec.schema.buffers import ITEM_BYTES
 _ROW_TILE_GROUP = 16  # row tiles that run side by side, so that their inputs stay in L2 while the weight streams by
 _SHORT_ROWS = 32  # a taller tile has no registers to hide an epilogue's loads behind the loop, or to sum squares
 _SQUARES_PER_THREAD = 128  # the same limit, for the blocks of a warp or two that quantized weights have
+_HELD_SQUARES = 32  # that a thread can keep in registers throughout a pipelined loop, which then need not wait for them
 _SUM_ROWS = 16
 _FINISHED_BY_A_WARP = 512  # columns at a time, in a matmul's last block
 _FINISHED_COLUMNS = 1024  # by a block of a launch of its own
@@ -28,7 +29,9 @@ def finish_norm(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
     if groups == 1 and tile.rows > _SHORT_ROWS:
         # A load that does not occupy every thread is repeated in the dot's layout, with all that leads to it.
         constants["loaded_groups"] = max(2, 32 * tile.warps // tile.rows)
-    crowded = shape.weight_left and power_of_two(groups) * tile.rows > _SQUARES_PER_THREAD * 32 * tile.warps
+    per_thread = power_of_two(groups) * tile.rows / (32 * tile.warps)
+    crowded = shape.weight_left and per_thread > _SQUARES_PER_THREAD
+    constants["sums_meanwhile"] = shape.pipelines(tile) and per_thread > _HELD_SQUARES
     if groups > 1 and (tile.rows > _SHORT_ROWS or crowded):
         site.reserve("totals", (rows,), "float32")
         site.launch("sum_squares", [rows // _SUM_ROWS], constants, tile_rows=_SUM_ROWS)
@@ -44,7 +47,7 @@ def _start_norm(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
 def _add_normed(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
     groups, names = blocks(shape.outputs, fused.SQUARE_GROUP), [own.name for own in folded_into(site)]
     site.reserve("row_squares", (shape.rows, groups), "float32")
-    most = _FINISHED_BY_A_WARP * tile.warps if "arrivals" in site else _FINISHED_COLUMNS
+    most = _FINISHED_BY_A_WARP * power_of_two(tile.warps) if "arrivals" in site else _FINISHED_COLUMNS
     return _start_norm(site, shape, tile) | {
         "folded": tuple(names[: names.index("add_normed") + 1]),
         "row_groups": groups,
@@ -60,7 +63,7 @@ def _add_experts(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
 def _rope_store(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
     _, kv_heads, _, size = site["cache"]
     heads: Constants = {"heads": site["out"][1] // size, "kv_heads": kv_heads, "size": size, "half": size // 2}
-    return heads | {"tile_pairs": tile.columns // 2, "stores_result": False}
+    return heads | {"tile_pairs": power_of_two(tile.columns) // 2, "stores_result": False}
 
 
 # For the prologues and epilogues whose macros need more constants than their attributes.

@@ -107,7 +107,7 @@ def launch_matmul(
         pipeline_constants(site, shape, tile) if shape.pipelines(tile) else {"pipelined": False},
         warpgroup_constants(site, shape, tile) if by_warpgroups else {"by_warpgroups": False},
         own,
-        warps=tile.warps,
+        warps=power_of_two(tile.warps),
         stages=tile.stages,
         contract=False,  # whether an epilogue is contracted could differ from tile to tile
         wgmma=shape.allows_wgmma(tile),
@@ -142,21 +142,23 @@ def _output_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
     """`outputs` counts the weight's rows, of one section or expert, and `columns` what the epilogues leave of them."""
     folded, outputs = folded_into(site), shape.outputs // int(site.op.attributes.get("sections", 1))
     narrowing = math.prod(own.narrowing for own in folded)
-    columns, out_tile = outputs // narrowing, tile.columns // narrowing
+    columns, out_tile = outputs // narrowing, power_of_two(tile.columns) // narrowing
     return {name: site.attribute(name) for own in folded for name in own.parameters if name not in site} | {
         "folded": tuple(own.name for own in folded),
         "outputs": outputs,
         "columns": columns,
         "out_tile": out_tile,
-        "ragged_columns": columns % out_tile > 0,
+        "out_stride": tile.columns // narrowing,
+        "ragged_columns": columns % out_tile > 0 or power_of_two(tile.columns) > tile.columns,
     }
 
 
 def _step_constants(shape: Matmul, tile: MatmulTile, regrouped: int) -> Constants:
     """The sizes of one step along K and, for a quantized weight, the shapes by which both operands reach the dot."""
-    layout, rows, columns, depth = LAYOUTS[shape.layout], tile.rows, tile.columns, tile.depth
+    layout, rows, columns, depth = LAYOUTS[shape.layout], tile.rows, power_of_two(tile.columns), tile.depth
     slice_depth = shape.inputs // shape.slices
     constants: Constants = {"tile_rows": rows, "tile_columns": columns, "tile_depth": depth, "tile_stages": tile.stages}
+    constants["column_stride"] = tile.columns
     constants |= {"slices": shape.slices, "slice_depth": slice_depth, "ragged": slice_depth % depth > 0}
     if not layout.quantized or layout.integer:
         return constants

@@ -2,7 +2,7 @@
 
 import math
 
-from recipec.codegen.kernel import Constants
+from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.site import Site, blocks, has_pdl
 from recipec.codegen.tuning.matmuls import LINE_BYTES, Matmul, MatmulTile
 from recipec.schema.buffers import ITEM_BYTES
@@ -22,6 +22,8 @@ def pipeline_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants
         "pipelined": True,
         "warp_fragments": tile.columns // 16 // slice_warps,
         "slice_warps": slice_warps,
+        "has_idle_warps": power_of_two(tile.warps) > tile.warps,
+        **_fetch_constants(shape, tile),
         "steps": steps,
         "release_step": _release_step(site, shape, steps, step_bytes) if has_pdl(site.target) else None,
         "height": tile_height(site["weight"][0]) if shape.integer else 1,
@@ -37,7 +39,8 @@ def pipeline_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants
         "sum_rows": sum_rows,
         "sum_columns": sum_columns,
         "table_offset": table_offset,  # of the weight's rows for this block, and then those of x
-        "own_shared_bytes": blocks(table_offset + 4 * (tile.columns + tile.rows), LINE_BYTES) * LINE_BYTES,
+        "own_shared_bytes": blocks(table_offset + 4 * (power_of_two(tile.columns) + tile.rows), LINE_BYTES)
+        * LINE_BYTES,
     }
 
 
@@ -45,6 +48,16 @@ def _release_step(site: Site, shape: Matmul, steps: int, step_bytes: int) -> int
     """Experts release sooner, since some of their blocks may have no work."""
     late = _RELEASE_BYTES * MULTIPROCESSORS[site.target] / (shape.fragments() * 16 * step_bytes)
     return max(0, steps - max(1, round(2 * late if shape.experts else late)))
+
+
+def _fetch_constants(shape: Matmul, tile: MatmulTile) -> Constants:
+    """A step takes little of each row of floats, and DRAM prefers long runs, so a miss in L2 fetches later steps too.
+
+    That delays the first step, which costs experts more than they gain, and x, which bounds more than 8 rows.
+    """
+    scattered = shape.quantized and not shape.integer and not shape.experts
+    has_codes = scattered and tile.rows <= 8 and shape.code_bytes(tile.depth) <= LINE_BYTES
+    return {"fetched_codes": 2 * LINE_BYTES * has_codes, "fetched_scales": LINE_BYTES * scattered}
 
 
 def _scale_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:

@@ -5,6 +5,9 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from recipec.codegen.kernel import power_of_two
+from recipec.codegen.tuning import tiles
+from recipec.codegen.tuning.matmuls import MatmulTile
 from recipec.compiler.ir.graph import Matrix
 from recipec.compiler.weights.formats import packing
 from recipec.schema.layouts import LAYOUTS, tile_height
@@ -76,3 +79,12 @@ def integer_matrix(case, name, layout, codes, scales, zeros):
 
 def declare(case, name, *arguments, **options):
     case.graph.storage.quantized[f"net.{name}"] = (random_matrix(case, f"net.{name}", *arguments, **options),)
+
+
+def take_48_columns(monkeypatch):
+    """Gives every matmul a tile whose columns and warps are no powers of two."""
+
+    def tile(target, dtype, matmul):
+        return MatmulTile(power_of_two(matmul.rows), 48, 128, warps=3 * matmul.slices, stages=2)
+
+    monkeypatch.setattr(tiles, "matmul_tile", tile)

@@ -51,6 +51,11 @@ class Block:
     def end(self):
         assert not any([self._open, *self._groups]), "a block ends with copies in flight"
 
+    def _keep_threads(self, count):
+        """The others are idle. Here they repeat the first, since a tensor's size must be a power of two."""
+        self._thread %= int(count)
+        return tl.full((), 1, tl.int32)
+
     def _places(self, at, size):
         """[..., byte]"""
         at = _array(at)
@@ -144,6 +149,8 @@ class Block:
         return tuple(_tensor(own, tl.float32) for own in sums)
 
     _INSTRUCTIONS = {  # noqa: RUF012
+        r"set\.lt\.u32\.u32 t, t, (\d+)": _keep_threads,
+        r"^bar\.sync \$1": lambda self, number: self.barrier(),  # slices share nothing
         r"%tid\.x": lambda self: _tensor(self._thread),
         r"%dynamic_smem_size": lambda self: len(self._memory),
         r"createpolicy|\.pragma|bar\.warp\.sync": lambda self: 0,
