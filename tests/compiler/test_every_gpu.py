@@ -67,7 +67,7 @@ def test_no_family_or_format_is_left_out():
 
 
 def chosen_kernels(storage, graphs, formats, target):
-    every, deepest = {}, {}
+    every, deepest, formats = {}, {}, [LAYOUTS[name].for_matmuls for name in formats]
     for graph in graphs.values():
         lowered = lower(graph.ops, storage.buffers | graph.buffers, storage.sizes, [target])
         every |= lowered.kernels[target]

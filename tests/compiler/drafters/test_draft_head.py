@@ -188,7 +188,7 @@ def layouts_read(folder, changes=(), target="sm_90", **recipe):
     heads, layers = set(), set()
     graph = round_of(write_recipe(folder / "default.yaml", **recipe), changes, target)
     for op in (part for whole in graph.ops for part in pairs.parts_of(whole)):
-        weight, layout = op.reads.get("weight", ""), op.attributes.get("layout", "plain")
+        weight, layout = op.reads.get("weight", ""), op.attributes.get("layout", "plain").removesuffix("/interleaved")
         multiplies = op.name in ("linear", "linear_pair") or ("experts" in op.attributes and weight)
         if multiplies and op.phase == "verify":
             assert layout == "plain"
