@@ -45,6 +45,7 @@ _MACRO_FILES = {"c": "common", "hc": "hyperconnections"} | {
         "sampler",
         "routing",
         "mixing",
+        "unsorted",
     )
 }
 

@@ -54,5 +54,5 @@ def lower(
                 kernels[target][own.kernel.name] = own.kernel
                 if has_pdl(target):
                     older = in_progress if in_progress and dependent and own.eager else ()
-                    in_progress = frozenset([*older, *op.writes.values(), *reserved.values()])
+                    in_progress = frozenset([*older, *op.writes.values(), *reserved.values()]) - site.published
     return Lowered(tuple(named), workspace, {target: tuple(made) for target, made in launches.items()}, kernels)

@@ -45,6 +45,7 @@ class Site:
     renders: bool = True  # or else only its workspace is wanted
     workspace: dict[str, Buffer] = field(default_factory=dict)
     launches: list[KernelLaunch] = field(default_factory=list)
+    published: set[str] = field(default_factory=set)  # buffers that it writes, and fences, before the next may start
 
     def __getitem__(self, parameter: str) -> tuple[int, ...]:
         """An argument's shape."""

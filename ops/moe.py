@@ -156,21 +156,16 @@ def route_and_multiply(
 def multiply_and_sum(
     x: In,
     shares: In,
-    logits: In,
     arrivals: In,
     count: In,
     out: Out,
-    preference: MaybeIn = None,
     shared: MaybeIn = None,
-    *,
-    scoring: str = "sigmoid",
     **arguments: Any,
 ) -> None:
     """`expert_linear`, and then `sum_experts` or, given a `shared` expert's output, `fused.add_experts`.
 
-    From the `logits`, `preference` and `scoring` that were routed by, the kernel knows its experts before `chosen` is
-    written, and fetches their weights meanwhile. Unless each block holds all of a row's experts, they count their pairs
-    in `arrivals`, and the last for a tile of columns sums them and puts the zero back.
+    Unless each block holds all of a row's experts, they count their pairs in `arrivals`, and the last for a tile of
+    columns sums them and puts the zero back.
     """
     names = ("residual", "norm_weight", "weighted", "out_squares")
     ending = {name: arguments.pop(name) for name in names if name in arguments}

@@ -45,6 +45,7 @@ class Matmul:
     aligned: bool = True  # its activations are bfloat16, and `cp.async` can copy the rows of all that it reads
     whole_rows: bool = True  # it reads all of each row of x, and no padding
     in_fp8: bool = False  # its inputs are rounded to E4M3
+    routes: bool = False  # its blocks choose their experts, so they can copy no weight before the PDL wait
 
     @property
     def quantized(self) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from recipec.codegen.kernel import power_of_two
-from recipec.codegen.tuning.matmuls import EPILOGUE_BYTES, SCALED_DEPTH, TALL_ROWS, Matmul, MatmulTile
+from recipec.codegen.tuning.matmuls import EPILOGUE_BYTES, LINE_BYTES, SCALED_DEPTH, TALL_ROWS, Matmul, MatmulTile
 from recipec.codegen.tuning.tuned_tiles import read_tiles, tuned_table
 from recipec.schema.buffers import DType
 from recipec.schema.errors import RecipecError
@@ -124,7 +124,13 @@ def _expert_tile(matmul: Matmul, target: str) -> MatmulTile:
     rows = max(8, power_of_two(math.ceil(1.5 * mean))) if matmul.grouped else min(8, power_of_two(matmul.rows))
     if rows >= TALL_ROWS:
         return _tall_tile(matmul, 128 if mean > 96 and not matmul.partial_sums else TALL_ROWS, 128)
-    return _short_tile(matmul, rows, target)
+    tile = _short_tile(matmul, rows, target)
+    if not matmul.routes or not matmul.pipelined or matmul.code_bytes(tile.depth) != LINE_BYTES:
+        return tile
+    deep = replace(tile, depth=2 * tile.depth, stages=2)  # as many bytes on their way, in longer runs
+    share = -(-matmul.fragments() * 16 // (tile.columns * MULTIPROCESSORS[target]))  # of the blocks
+    one_wave = share * deep.stages * matmul.stage_bytes(deep) <= SHARED_KIB[target] * 1024
+    return deep if one_wave and matmul.inputs >= deep.stages * deep.depth else tile
 
 
 def _short_tile(matmul: Matmul, rows: int, target: str) -> MatmulTile:

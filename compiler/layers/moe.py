@@ -12,7 +12,7 @@ from recipec.compiler.layers.mlp import mlp_weights
 from recipec.compiler.layers.tables import Tables, stacked, vector, within
 from recipec.schema.buffers import Buffer
 
-# Up to both of these, each block of a matmul routes the rows itself, and the last matmul sums the experts.
+# Up to both of these, each block of the first matmul routes the rows itself, and the last sums the experts.
 _FEW_ROWS, _FEW_PAIRS = 4, 32
 _UNSORTED_ROWS = 32  # up to here each block of a matmul finds its own pairs, which saves the sort's launch
 
@@ -91,21 +91,20 @@ def mixture(
 
 
 def _mix_few_rows(layer: Blocks, x: Buffer, shape: ExpertShape, limit: float | None, routing: _Routing) -> Buffer:
-    """Each block of the two matmuls works out its experts from the logits.
+    """Each block of the first matmul works out its experts from the logits.
 
     Each matmul of a shared expert follows an op that it does not depend on, so the fusion pass can join them.
     """
     shared = _shared_inner(layer, x, shape, limit)
     arrivals = layer.graph.scratch(f"{layer.scope}.arrivals", (-(-x.shape[1] // ops.moe.ARRIVAL_COLUMNS),), "int32")
-    known, options = routing._asdict() | {"arrivals": arrivals}, _routing_options(layer, shape)
-    inner = _gate_up(layer, ops.moe.route_and_multiply, shape, x=x, limit=limit, **known, **options)
+    options = routing._asdict() | _routing_options(layer, shape)
+    inner = _gate_up(layer, ops.moe.route_and_multiply, shape, x=x, limit=limit, arrivals=arrivals, **options)
     unrounded = layer.scratch("shared.down", x.shape[1], "float32") if shared else None
     if shared and unrounded:
         layer.multiply(shared, "shared.down", unrounded)
     out, down = layer.scratch("mixture", x.shape[1]), _expert_operands(layer, "experts.down", shape)
-    layer.graph.emit(
-        ops.moe.multiply_and_sum, x=inner, **down, **known, scoring=options["scoring"], shared=unrounded, out=out
-    )
+    known = {"chosen": routing.chosen, "shares": routing.shares, "arrivals": arrivals}
+    layer.graph.emit(ops.moe.multiply_and_sum, x=inner, **down, **known, shared=unrounded, out=out)
     return out
 
 

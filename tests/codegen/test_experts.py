@@ -248,6 +248,42 @@ def test_routing_breaks_ties_and_survives_nan(backend, experts, picks, renormali
     assert view(shares)[:5].isfinite().all(1).tolist() == [False, True, False, True, True]
 
 
+@pytest.mark.gpu_tier("gpu-bfloat16-1")
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_matmul_that_routes_breaks_ties_as_the_router_does(backend, rows):
+    case, experts, picks = Case(backend), 40, 4
+    logits = case.noise(rows, experts) - 10
+    logits[:, [35, 2, 34, 7]] = torch.tensor([1.0, 1.0, 1.0 + 2**-22, -0.0])
+    logits[:, 9] = 0.0
+    outputs = {"chosen": ((rows, picks), "int32"), "shares": ((rows, picks), "float32"), "arrivals": ((1,), "int32")}
+    made = {name: case.graph.result(name, *kind) for name, kind in outputs.items()}
+    case.graph.emit(
+        ops.moe.route_and_multiply,
+        x=case.given("x", case.noise(rows, 64)),
+        weight=case.given("weight", case.noise(experts * 16, 64)),
+        logits=case.given("logits", logits, dtype="float32"),
+        count=case.given("count", [rows]),
+        out=case.graph.result("out", (rows * picks, 16), case.dtype),
+        experts=experts,
+        renormalized=True,
+        **made,
+    )
+    assert case.check()(made["chosen"]).tolist() == [[34, 2, 35, 7]] * rows
+
+
+def test_the_second_matmul_starts_early_but_not_before_the_routing_is_stored():
+    case, sources = Case(("emulated", "bfloat16")), {"sm_90": {}}
+    declare_mixture(case, 64, ODD, "plain", None)
+    mixture(rows_of(case, 1, 1), given_rows(case, "x", case.noise(1, 64), 1), ODD)
+    kept(case, "out")
+    fusion.fuse(case.graph)
+    *_, first, second = finish("case", case.graph, sources).launches["sm_90"]
+    routing = next(part for part in sources["sm_90"][first.kernel].text.split("@triton") if "store(chosen" in part)
+    assert second.dependent
+    assert routing.rindex("tl.store") < routing.index("fence.")
+    assert "gdc_launch_dependents()" not in routing
+
+
 def test_a_sort_of_several_blocks(backend):
     case = Case(backend)
     chosen = torch.rand(1100, 3, generator=case.generator).argsort(1)[:, :2]

@@ -46,7 +46,8 @@ def matmul_of(op: Op, buffers: Mapping[str, Buffer]) -> Matmul:
         in_fp8 = bool(op.attributes.get("in_fp8"))
         return Matmul(site["x"][0], rows, inputs, layout, aligned=aligned, whole_rows=whole, in_fp8=in_fp8)
     (capacity, picks), experts = site["chosen"], int(op.attributes["experts"])
-    return Matmul(capacity, rows // experts, inputs, layout, experts, picks, "members" in buffers, aligned)
+    grouped, routes = "members" in buffers, "logits" in buffers
+    return Matmul(capacity, rows // experts, inputs, layout, experts, picks, grouped, aligned, routes=routes)
 
 
 def tile_of(site: Site, shape: Matmul) -> MatmulTile:

@@ -45,7 +45,12 @@ def pipeline_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants
 
 
 def _release_step(site: Site, shape: Matmul, steps: int, step_bytes: int) -> int:
-    """Experts release sooner, since some of their blocks may have no work."""
+    """Experts release sooner, since some of their blocks may have no work.
+
+    After those that route, the next launch's copies would starve the slowest blocks if they came before the last step.
+    """
+    if shape.routes:
+        return (steps - 1) // 2
     late = _RELEASE_BYTES * MULTIPROCESSORS[site.target] / (shape.fragments() * 16 * step_bytes)
     return max(0, steps - max(1, round(2 * late if shape.experts else late)))
 

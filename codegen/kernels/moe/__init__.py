@@ -1,12 +1,13 @@
 """Lowers the mixture of experts. Whichever op takes it, a pair goes through the same loop and gets the same bits."""
 
+import math
 from dataclasses import replace
 
 from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.kernels.matmul.linear import finish_norm, side_linear
 from recipec.codegen.kernels.matmul.multiply import launch_matmul, matmul_of, tile_of
 from recipec.codegen.kernels.matmul.together import launch_together, part_of
-from recipec.codegen.site import Site, blocks, lowers
+from recipec.codegen.site import Site, blocks, has_pdl, lowers
 from recipec.codegen.tuning.matmuls import TALL_ROWS, Matmul, MatmulTile
 from recipec.ops import moe
 from recipec.ops.matmul import fused
@@ -21,10 +22,10 @@ _ROUTED = ("logits", "count", "chosen", "shares", "arrivals", "preference", "exp
 
 @lowers(moe.route)
 def route(site: Site) -> None:
-    _launch_route(site, warps=1)
+    _launch_route(site, warps=1, publishes=False)
 
 
-def _launch_route(site: Site, warps: int) -> None:
+def _launch_route(site: Site, warps: int, publishes: bool) -> None:
     site.launch(
         "route",
         [blocks(site["chosen"][0], warps)],
@@ -36,6 +37,7 @@ def _launch_route(site: Site, warps: int) -> None:
         attributes=["scale", "logit_scale", "renormalized"],
         least_total=moe.LEAST_TOTAL,
         tile_rows=warps,
+        publishes=publishes,
         counters=site["arrivals"][0] if "arrivals" in site else None,
     )
 
@@ -109,27 +111,42 @@ def _result_constants(site: Site, width: int) -> Constants:
 
 @lowers(moe.route_and_multiply)
 def route_and_multiply(site: Site) -> None:
-    """The blocks that multiply choose their own experts. Others store the routing, and run any second matmul."""
+    """The blocks that multiply choose their own experts. Others publish the routing, and run any second matmul."""
     own = part_of(site, site.op.name, "")
-    shape, tile, grid, constants = _self_routed(own)
+    shape = matmul_of(own.op, own.buffers)
+    tile, rows = tile_of(own, shape), power_of_two(shape.rows)
+    tile = replace(tile, rows=max(tile.rows, rows))
+    grid = [shape.rows * shape.picks, blocks(shape.outputs, tile.columns)]
+    constants = _routing_constants(own) | {"routed_rows": max(tile.warps, rows)}
     constants |= finish_norm(own, shape, tile) if "squares" in site else {}
-    tile = replace(tile, spread=int(shape.rows > 1))  # one row's blocks then leave room for the next launch's
+    constants["last_barrier"] = last_barrier = _spreading_barrier(site.target, math.prod(grid))
+    tile = replace(tile, spread=0) if last_barrier else tile
     launch_matmul(own, shape, tile, grid, own.given("preference"), constants)
     routing = replace(part_of(site, "route", ""), buffers={name: site.buffers[name] for name in site.given(*_ROUTED)})
-    _launch_route(routing, tile.warps)
+    _launch_route(routing, tile.warps, publishes=has_pdl(site.target))
+    site.published.add(site.buffers["chosen"].name)
     launch_together(site, [own, routing, *([side_linear(site, tile.warps)] if "side_x" in site else [])])
+
+
+def _spreading_barrier(target: str, count: int) -> int | None:
+    """A barrier whose use spreads so many blocks evenly, and leaves the shared memory to the next launch's weights.
+
+    A block takes all barriers up to its last, and on sm_90 a multiprocessor has 64. So four blocks of 13 fit.
+    """
+    return 12 if target == "sm_90" and count <= 3.5 * MULTIPROCESSORS[target] else None
 
 
 @lowers(moe.multiply_and_sum)
 def multiply_and_sum(site: Site) -> None:
-    shape, tile, grid, constants = _self_routed(site)
+    shape = matmul_of(site.op, site.buffers)
     site.reserve("routed", (shape.rows * shape.picks, shape.outputs), site.buffers["out"].dtype)
-    width = tile.columns
-    if whole := _tile_of_all_picks(shape, tile, site.target):
-        tile, width = whole, fused.SQUARE_GROUP
-        grid, constants["routed_rows"] = [shape.rows, blocks(shape.outputs, width)], tile.warps
+    tile = tile_of(site, shape)
+    whole = _tile_of_all_picks(shape, tile, site.target)
+    width = fused.SQUARE_GROUP if whole else tile.columns
+    grid = [shape.rows * (1 if whole else shape.picks), blocks(shape.outputs, width)]
+    constants: Constants = {"capacity": shape.rows, "picks": shape.picks, "share_columns": site["shares"][1]}
     constants |= _result_constants(site, width) | {"folded": (), "holds_row": bool(whole)}
-    launch_matmul(site, shape, tile, grid, site.given("logits", "preference"), constants)
+    launch_matmul(site, shape, whole or tile, grid, ["chosen"], constants)
 
 
 def _tile_of_all_picks(shape: Matmul, tile: MatmulTile, target: str) -> MatmulTile | None:
@@ -137,17 +154,6 @@ def _tile_of_all_picks(shape: Matmul, tile: MatmulTile, target: str) -> MatmulTi
     tile = replace(tile, rows=shape.picks, columns=shape.picks * fused.SQUARE_GROUP, warps=4, stages=2, spread=1)
     if not shape.pipelined or shape.picks != _DOT_ROWS or shape.outputs > fused.SQUARE_GROUP * MULTIPROCESSORS[target]:
         return None
-    steps, room = blocks(shape.inputs, tile.depth), SHARED_KIB[target] * 1024 // shape.stage_bytes(tile)  # in stages
-    if room < 4 * tile.stages:
+    if 4 * tile.stages * shape.stage_bytes(tile) > SHARED_KIB[target] * 1024:
         return None
-    # One or two rows have room to copy all of their weights before the wait.
-    return replace(tile, warps=shape.picks, stages=steps + 1) if shape.rows <= 2 and 3 * steps <= room else tile
-
-
-def _self_routed(site: Site) -> tuple[Matmul, MatmulTile, list[int], Constants]:
-    """For a matmul with a block for every pair and tile of columns, and whose tile has room for every row."""
-    shape = matmul_of(site.op, site.buffers)
-    tile, rows = tile_of(site, shape), power_of_two(shape.rows)
-    tile = replace(tile, rows=max(tile.rows, rows))
-    constants = _routing_constants(site) | {"routed_rows": max(tile.warps, rows)}
-    return shape, tile, [shape.rows * shape.picks, blocks(shape.outputs, tile.columns)], constants
+    return replace(tile, warps=shape.picks, stages=3) if shape.rows <= 2 else tile  # so few blocks have more room

@@ -213,7 +213,7 @@ def _from_nibbles(items, addend, shift, mask, power):
 
 
 def _inline_asm(text, constraints, arguments, dtype, is_pure, pack, _semantic=None):
-    if text.startswith("prefetch.global.L2"):
+    if text.startswith(("prefetch.global.L2", "fence.acq_rel", "bar.sync")):
         return None
     if text == "mov.b32 $0, $1;":
         return arguments[0]
