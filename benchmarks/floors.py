@@ -1,6 +1,7 @@
 """The least time that a graph could take: the bytes that it must read, at the rate of a large copy."""
 
 import math
+import statistics
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,6 +16,8 @@ from recipec.schema.manifest import Entry
 _LOOKUPS = ("embed", "embed_ngrams")  # they read a few rows of a table
 _BY_EXPERT = ("weight", "scales", "factors", "order", "bias")  # operands of which each expert has a share
 _COPIED_BYTES = {"cuda": 4 << 30, "cpu": 256 << 20}  # several times any cache
+_SUSTAINED_BATCHES = {"cuda": 30, "cpu": 1}
+_BATCH_SECONDS = 0.02
 
 
 def copy_rate() -> float:
@@ -46,6 +49,23 @@ def device_seconds(work: Callable[[], object], runs: int = 15) -> float:
         return begin.elapsed_time(end) / 1000
 
     return median_of(runs, on_gpu if torch_device() == "cuda" else on_host)
+
+
+def sustained_seconds(work: Callable[[], object], finish: Callable[[], object]) -> float:
+    """The median for work that runs back to back, for long enough that a GPU's power limit sets its clock.
+
+    An H100 runs a large matmul a tenth quicker for its first 50 ms. `finish` waits for all that has been started.
+    """
+
+    def batch(count: int) -> float:
+        began = time.perf_counter()
+        for _ in range(count):
+            work()
+        finish()
+        return (time.perf_counter() - began) / count
+
+    count = math.ceil(_BATCH_SECONDS / median_of(1, partial(batch, 1)))
+    return statistics.median(batch(count) for _ in range(_SUSTAINED_BATCHES[torch_device()]))
 
 
 def weight_bytes(bundle: Bundle, entry: Entry, experts_read: Mapping[str, float] | None = None) -> float:

@@ -118,18 +118,15 @@ def report_ops(folder: Path, options: argparse.Namespace) -> None:
                 median_of(2, partial(engine.time_prefill, prefill, tokens))
 
 
-def time_kernels(folder: Path, options: argparse.Namespace) -> side_by_side.Ours:
+def time_kernels(folder: Path, options: argparse.Namespace) -> tuple[side_by_side.Rounds, side_by_side.Prompt]:
     costs = {}
     with open_steady(bundle := Bundle.open(folder), gpu_memory=1.0) as engine:
         for entry in timed_graphs(bundle, options.requests):
             measure(engine, entry, options.prompt_tokens, 1)
             with profile_ops.profiling(engine.device, bundle, entry) as costs[entry]:
                 engine.time_rounds(entry, PROFILED_ROUNDS)
-        engine.time_prefill(*widest_prefill(engine))
-        prefill, tokens = widest_prefill(engine, ATTENDED_TOKENS)
-        with profile_ops.profiling(engine.device, bundle, prefill) as costs[prefill]:
-            engine.time_prefill(prefill, tokens)
-    return side_by_side.ours(bundle, costs, prefill, tokens)
+        prompt = side_by_side.in_prompt(engine, *widest_prefill(engine, ATTENDED_TOKENS))
+    return side_by_side.in_rounds(bundle, costs), prompt
 
 
 def apart(work: Callable[[Path, argparse.Namespace], T], bundle: Bundle, options: argparse.Namespace) -> T:
@@ -165,7 +162,7 @@ def main(arguments: list[str] | None = None) -> None:
             if options.profile:
                 apart(report_ops, bundle, options)
             if options.peers:
-                side_by_side.report(apart(time_kernels, bundle, options))
+                side_by_side.report(*apart(time_kernels, bundle, options))
 
 
 if __name__ == "__main__":

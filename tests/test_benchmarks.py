@@ -136,20 +136,23 @@ def test_rounds_times_a_step_each_width_a_long_context_and_a_prefill(tmp_path, c
     assert (prefill["Graph"], prefill["Context"]) == ("prefill-512", "448")
     assert re.search(rf"linear gate_up +{CONFIG.num_hidden_layers} x", output)
     compared = {(row["Kernel"], row["Rows"]) for row in table(output, side_by_side.COLUMNS)}
-    assert {("512 x 128, plain", rows) for rows in ("1", "3", "512")} < compared
+    assert {("512 x 128, PLAIN", rows) for rows in ("1", "3", "512")} < compared
     assert ("attention, 4 and 2 heads of 32", "448") in compared
 
 
-def test_a_kernel_is_charged_all_its_launches_and_attention_all_its_chunks(plain):
-    prefill = Entry("prefill", 1, 128, speculation=False)
-    ops = range(len(plain.program(prefill).ops))
+def test_a_rounds_matmul_is_charged_all_its_launches(plain):
+    ops = range(len(plain.program(rounds.STEP).ops))
     costs = [profile_ops.Cost(name, op, [1, 2, 9]) for op in ops for name in ("before", "main")]
-    ours = side_by_side.ours(plain, {prefill: costs}, prefill, tokens=384)
-    assert ours.matmuls[Weight(512, 128, "plain")] == {128: [2 * 2] * CONFIG.num_hidden_layers}
-    assert all(by_rows.keys() == {128} for by_rows in ours.matmuls.values())  # most chunks skip the head
-    assert ours.attention == {Heads(4, 2, 32): [2 * 12] * CONFIG.num_hidden_layers}
-    with pytest.raises(RuntimeError, match="saw 3 of the prompt's 4 chunks"):
-        side_by_side.ours(plain, {prefill: costs}, prefill, tokens=512)
+    matmuls = side_by_side.in_rounds(plain, {rounds.STEP: costs})
+    assert matmuls[Weight(512, 128, "plain")] == {1: [2 * 2] * CONFIG.num_hidden_layers}
+
+
+def test_a_prompts_matmul_is_charged_one_chunk_and_attention_all(plain, monkeypatch):
+    monkeypatch.setattr(side_by_side, "sustained_seconds", lambda work, finish: work() or 2.0)
+    with open_steady(plain) as engine:
+        prompt = side_by_side.in_prompt(engine, Entry("prefill", 1, 128, speculation=False), tokens=384)
+    assert prompt.matmuls[Weight(512, 128, "plain")] == 2e6 and len(prompt.matmuls) == 4  # without the head
+    assert prompt.attention == {Heads(4, 2, 32): 3 * 2e6}
 
 
 @pytest.mark.slow
