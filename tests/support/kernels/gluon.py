@@ -138,6 +138,10 @@ class _Language:
         if "cvt.rn.f16x2.e4m3x2" in text:
             codes = torch.tensor(arguments[0].handle.data.copy()[..., None].view(np.uint8))
             return [_tensor(own.numpy(), tl.float16) for own in codes.view(torch.float8_e4m3fn).half().unbind(-1)]
+        if text.startswith("mov.b32"):
+            return arguments[0]
+        if "mul.rn.f32" in text:
+            return arguments[0] * arguments[1]
         assert re.match(rf"bar\.(sync|arrive) \$1, {2 * _WARPGROUP};", text), text
         arrived = _turns.named_barriers[_number(arguments[0])]
         arrived.append(threading.get_ident())
