@@ -10,6 +10,7 @@ from recipec.codegen.tuning.matmuls import EPILOGUE_BYTES, LINE_BYTES, SCALED_DE
 from recipec.codegen.tuning.tuned_tiles import read_tiles, tuned_table
 from recipec.schema.buffers import DType
 from recipec.schema.errors import RecipecError
+from recipec.schema.layouts import LAYOUTS
 from recipec.schema.targets import MULTIPROCESSORS, SHARED_KIB
 
 # Bytes of a weight that a multiprocessor should have on their way, and the most stages to that end. With more, blocks
@@ -40,6 +41,14 @@ def matmul_tile(target: str, dtype: DType, matmul: Matmul) -> MatmulTile:
     while tile.stages * matmul.stage_bytes(tile) > SHARED_KIB[target] * 1024:
         tile = replace(tile, stages=tile.stages - 1) if tile.stages > 3 else replace(tile, depth=tile.depth // 2)
     return tile
+
+
+def rows_abreast(target: str, matmul: Matmul, tile: MatmulTile) -> int:
+    """How many tiles of rows run side by side, so that a wave's blocks together read the fewest bytes."""
+    row_tiles, sms = -(-matmul.rows // tile.rows), MULTIPROCESSORS[target]
+    x_bits, weight_bits = tile.rows * (8 if matmul.in_fp8 else 16), tile.columns * LAYOUTS[matmul.layout].bits
+    counts = [count for count in range(1, row_tiles + 1) if row_tiles % count == 0]
+    return min(counts, key=lambda count: count * x_bits + sms / count * weight_bits)
 
 
 def head_tile(dtype: DType, rows: int, inputs: int) -> MatmulTile:
@@ -84,8 +93,8 @@ def _tall_speeds(matmul: Matmul, target: str) -> Mapping[MatmulTile, float]:
 
 
 def _warpgroup_tile(matmul: Matmul, rows: int, columns: int) -> MatmulTile:
-    """The tallest leaves shared memory to the total of its slices, unless its loop would then wait for copies."""
-    stages = 2 if rows == 256 and matmul.slices > 1 and not matmul.partial_sums else 4
+    """The tallest leaves shared memory to the total of its slices."""
+    stages = 2 if rows == 256 and matmul.slices > 1 else 4
     return MatmulTile(rows, columns, SCALED_DEPTH, columns // 16, stages)
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 
 from recipec.codegen.tuning import tiles
-from recipec.codegen.tuning.matmuls import Matmul
+from recipec.codegen.tuning.matmuls import Matmul, MatmulTile
 from recipec.schema.layouts import INT4_BLOCK, LAYOUTS
 from recipec.schema.targets import MULTIPROCESSORS, SHARED_KIB
 
@@ -70,3 +70,9 @@ def test_a_prompt_takes_larger_tiles_where_fewer_fill_the_gpu():
     assert blocks("sm_121", prompt) < blocks("sm_120", prompt)  # they have the same shared memory
     for target, count in MULTIPROCESSORS.items():
         assert blocks(target, prompt) / count / math.ceil(blocks(target, prompt) / count) > 0.5, target  # of its waves
+
+
+@pytest.mark.parametrize(("layout", "rows", "abreast"), [("plain", 4096, 16), (INT4, 4096, 4), (INT4, 1280, 5)])
+def test_a_wave_has_more_rows_where_the_weight_is_larger(layout, rows, abreast):
+    tile = MatmulTile(128, 256, 64, 8, 4) if layout == "plain" else MatmulTile(256, 128, 128, 8, 3)
+    assert tiles.rows_abreast("sm_90", Matmul(rows, 16384, 4096, layout), tile) == abreast

@@ -1,6 +1,5 @@
 """Lowers the matmul. Every tile of a weight walks K in the same order, so all of them give a row equal bits."""
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -14,7 +13,6 @@ from recipec.ops.matmul import fused, pairs
 from recipec.ops.matmul import linear as ops
 from recipec.schema.buffers import ITEM_BYTES
 
-_ROW_TILE_GROUP = 16  # row tiles that run side by side, so that their inputs stay in L2 while the weight streams by
 _SHORT_ROWS = 32  # a taller tile has no registers to hide an epilogue's loads behind the loop, or to sum squares
 _SQUARES_PER_THREAD = 128  # the same limit, for the blocks of a warp or two that quantized weights have
 _HELD_SQUARES = 32  # that a thread can keep in registers throughout a pipelined loop, which then need not wait for them
@@ -121,7 +119,7 @@ def _launch_linear(site: Site, shape: Matmul, tile: MatmulTile) -> None:
     for own in folded_into(site):
         if prepare := _PREPARATIONS.get(own.function):
             constants |= prepare(site, shape, tile)
-    group = math.gcd(row_tiles, _ROW_TILE_GROUP) if row_tiles > _ROW_TILE_GROUP else row_tiles
+    group = tiles.rows_abreast(site.target, shape, tile)
     grid = [group, sections * section_tiles, row_tiles // group]
     launch_matmul(site, shape, tile, grid, site.given("rows", "page_table"), constants)
     if "post_norm" in site and "arrivals" not in site:
