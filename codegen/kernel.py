@@ -63,7 +63,7 @@ class KernelSource:
     wgmma: bool = True  # whether Triton may use it or tcgen05, which take the right operand from shared memory alone
     spread: bool = False  # see `schema.manifest.Kernel`
     own_shared_bytes: int = 0  # that it lays out itself, after Triton's: see `threads.j2`
-    lends_shared: bool = False  # or else from the start, where Triton has its own before and after
+    lent_shared_bytes: int = 0  # at the start of those, which Triton may have too: the kernel never needs both at once
 
     @functools.cached_property
     def name(self) -> str:
@@ -127,6 +127,6 @@ def render(
     body = _TEMPLATES.get_template(f"{template}.j2").make_module(context)
     text = _TEMPLATES.get_template("kernel.j2").render(context, body=body) if language == "triton" else str(body)
     text = re.sub(r"(?m)^ +\n", "", text)  # where a macro had nothing to add
-    own, lends = int(context.get("own_shared_bytes", 0)), bool(context.get("lends_shared"))
+    own, lent = (int(context.get(name, 0)) for name in ("own_shared_bytes", "lent_shared_bytes"))
     source = KernelSource(template, text, signature, warps, stages, contract, language)
-    return replace(source, own_shared_bytes=own, lends_shared=lends)
+    return replace(source, own_shared_bytes=own, lent_shared_bytes=lent)

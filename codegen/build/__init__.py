@@ -95,9 +95,8 @@ def compile_all(jobs: Sequence[tuple[str, KernelSource]], on_kernel: Callable[[i
 def _with_own_shared(made: Compiled, source: KernelSource) -> Compiled:
     if not source.own_shared_bytes:
         return made
-    if source.lends_shared:
-        return made | {"shared_bytes": max(made["shared_bytes"], source.own_shared_bytes)}
-    return made | {"shared_bytes": -(-made["shared_bytes"] // 128) * 128 + source.own_shared_bytes}
+    before = max(0, made["shared_bytes"] - source.lent_shared_bytes)
+    return made | {"shared_bytes": -(-before // 128) * 128 + source.own_shared_bytes}
 
 
 def triton_cuda_major(target: str) -> int:
@@ -108,7 +107,7 @@ def triton_cuda_major(target: str) -> int:
 
 def _request(target: str, source: KernelSource) -> dict[str, Any]:
     fields = asdict(source) | {"capability": capability(target)}
-    del fields["spread"], fields["own_shared_bytes"], fields["lends_shared"]  # which change no cubin
+    del fields["spread"], fields["own_shared_bytes"], fields["lent_shared_bytes"]  # which change no cubin
     return fields
 
 

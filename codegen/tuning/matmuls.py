@@ -11,6 +11,7 @@ LINE_BYTES = 128  # of the L2 cache
 SCALED_DEPTH = 128  # of a step whose sum takes one float scale; a step over any quantized weight is a multiple
 TALL_ROWS = 64  # a tile of `multiply.j2` with fewer is short
 
+RING_MARGIN = 2 << 10  # of shared memory beside the ring of `warpgroups.j2`: its alignment, barriers and table of rows
 EPILOGUE_BYTES = 3 << 10  # of shared memory, about what a pipelined block takes beside its stages
 _MMA_DEPTH = 16
 # The most outputs and the fewest inputs of a weight that is sliced: a wave of narrow blocks on an H100.
@@ -107,7 +108,7 @@ class Matmul:
         return self.has_warpgroup_loop(target) and tile.rows >= TALL_ROWS and tile.columns == 16 * tile.warps
 
     def ring_bytes(self, tile: MatmulTile) -> int:
-        """Of `warpgroups.j2`, which holds weights only for the steps by which its copies run ahead."""
+        """Of `warpgroups.j2`, which holds weights for half as many steps as x."""
         weight = tile.columns * (self.code_bytes(tile.depth) + self.scale_bytes(tile.depth))
         return tile.stages * tile.rows * tile.depth * (1 if self.in_fp8 else 2) + -(-tile.stages // 2) * weight
 
@@ -144,7 +145,7 @@ class Matmul:
     def fits(self, tile: MatmulTile, target: str) -> bool:
         """A kernel holds every stage with wgmma, and one fewer without."""
         if self.by_warpgroups(tile, target):
-            return tile.stages > 1 and self.ring_bytes(tile) < SHARED_KIB[target] * 1024
+            return tile.stages > 1 and self.ring_bytes(tile) + RING_MARGIN <= SHARED_KIB[target] * 1024
         if self.pipelines(tile):
             return tile.stages * self.stage_bytes(tile) + 2 * EPILOGUE_BYTES <= SHARED_KIB[target] * 1024
         return (tile.stages - (tile.rows < TALL_ROWS)) * self.stage_bytes(tile) <= SHARED_KIB[target] * 1024

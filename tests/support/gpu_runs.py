@@ -9,7 +9,7 @@ from recipec.runtime.devices import local_target
 from tests.support import ROOT
 from tests.support.compilers import warm_compilers
 
-_SM_90_ALONE = {"attend_prompt", "rescale_codes"}
+_SM_90_ALONE = {"attend_prompt", "describe_inputs", "rescale_codes"}
 _loaded = set()
 
 

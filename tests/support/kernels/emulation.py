@@ -95,7 +95,7 @@ class _Guard:
     def set_grid_idx(self, original, *index):
         self.end_block()
         self._waiting = self._uses_pdl
-        if (source := _SOURCES[self._kernel]).lends_shared:
+        if "x_map" in dict((source := _SOURCES[self._kernel]).signature):
             self._block = warpgroups.Block(32 * source.warps, source.own_shared_bytes, self._check_read)
         elif source.own_shared_bytes:
             self._block = Block(32 * source.warps, source.own_shared_bytes)
@@ -215,6 +215,8 @@ def _from_nibbles(items, addend, shift, mask, power):
 def _inline_asm(text, constraints, arguments, dtype, is_pure, pack, _semantic=None):
     if text.startswith(("prefetch.global.L2", "fence.acq_rel", "bar.sync")):
         return None
+    if text == "cvt.rn.bf16x2.f32 $0, $2, $1;":
+        return tl.core.tensor(_narrowed(arguments[0].handle), tl.block_type(dtype, arguments[0].type.shape))
     if text == "mov.b32 $0, $1;":
         return arguments[0]
     if selector := re.fullmatch(r"prmt\.b32 \$0, \$1, 0, 0x(\w{4});", text):

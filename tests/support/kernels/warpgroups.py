@@ -1,7 +1,8 @@
 """Runs the PTX of `warpgroups.j2` for all of a block's threads in lockstep.
 
-Copies land at once. A wgmma reads and writes only when it is waited for, so a stage or a register that is reused too
-early gives wrong sums. Since no thread can run ahead here, a barrier that is not ready would never be, and fails.
+A stage's copy lands at once, and a weight's when it is waited for. A wgmma reads and writes only then too, so a stage
+or a register that is used too early gives wrong sums. Since no thread can run ahead here, a barrier that is not ready
+would never be, and fails.
 """
 
 import ctypes
@@ -13,7 +14,7 @@ import torch
 import triton.language as tl
 from triton.runtime.interpreter import TensorHandle
 
-_SHARED_START = 1024
+_SHARED_START = 1024 + 128
 _STATEMENT = re.compile(r"(?:@(!?)(\w+) )?([\w.:]+) ?(.*)")
 _OPERAND = re.compile(r"\{[^}]*\}|\[[^]]*\]|[^, ]+")
 _SMALL_FLOATS = {"bf16": torch.bfloat16, "f16": torch.float16, "e4m3": torch.float8_e4m3fn, "f32": torch.float32}
@@ -62,13 +63,16 @@ class Block:
         self.shared = np.full(_SHARED_START + shared_bytes, 255, np.uint8)
 
     def run(self, text, arguments):
-        """Gives NotImplemented for PTX that is none of the loop's three pieces."""
+        """Gives NotImplemented for PTX that is no piece of the loop."""
         data, words = [own.handle.data for own in arguments], self.shared.view(np.int32)
+        if "marker" in text:
+            return tl.core.tensor(TensorHandle(np.array([len(self.shared)], np.int32), tl.int32), tl.int32)
         if "wgmma" in text:
-            address = self._run_loop(text, [int(own.item()) for own in data])
-            return tl.core.tensor(TensorHandle(np.array([address], np.int32), tl.int32), tl.int32)
+            return self._run_loop(text, [int(own.item()) for own in data])
+        if "tensormap" in text:
+            return self._write_map(text, *(int(own.item()) for own in data))
         if "st.shared" in text:
-            words[(_SHARED_START + data[0]) // 4] = data[1]
+            words[data[0] // 4] = data[1]
             return None
         if "ld.shared" in text:
             sums = words[data[0] // 4].view(np.float32)
@@ -81,30 +85,42 @@ class Block:
     def end(self):
         pass
 
+    def _write_map(self, text, at, source):
+        """In a format of its own, since that of a GPU is opaque."""
+        fields = (("global_stride", 0), ("global_dim", 0), ("global_dim", 1), ("box_dim", 1))
+        sizes = [int(re.search(rf"{name}\S+ \[map\], {axis}, (\d+);", text)[1]) for name, axis in fields]
+        self._check(np.array([at, at + 127]))
+        ctypes.memmove(at, np.array([source, *sizes], np.int64).tobytes(), 40)
+
     def _run_loop(self, text, inputs):
         self._values = {f"${index}": np.full(self._threads, value) for index, value in enumerate(inputs, 1)}
-        self._values |= {"%tid.x": np.arange(self._threads), "global_smem": _SHARED_START, "totals": 0}
-        self._local, self._barriers, self._groups, self._issued = {}, {}, [], []
+        self._values |= {"%tid.x": np.arange(self._threads), "totals": 0}
+        self._local, self._barriers, self._groups, self._issued, self._copies = {}, {}, [], [], [[]]
         lines = re.sub(r"(?m)(^|\s)[{}](?=\s|$)", " ", text)
         statements = [own.strip() for own in re.sub(r"(?<![:\w])(\w+):(?!:)", r"\1:;", lines).split(";")]
-        at = 0
+        at, running, rejoining = 0, np.full(self._threads, True), None
         while at < len(statements):
+            running = running | (at == rejoining)
             statement, at = statements[at], at + 1
             if not statement or statement.startswith(".") or statement.endswith(":"):
                 continue
             negated, predicate, name, rest = _STATEMENT.fullmatch(statement).groups()
-            active = self._values[predicate] != bool(negated) if predicate else np.full(self._threads, True)
+            active = running & (self._values[predicate] != bool(negated) if predicate else True)
             if not active.any():
                 continue
             if name.startswith("bra"):
-                assert active.all() and rest != "again", f"threads part or hang at {statements[at - 2 : at]}"
+                assert rest != "again", f"threads hang at {statements[at - 2 : at]}"
                 label = f"{rest}:"
-                at = statements.index(label, at if label in statements[at:] else 0)
+                target = statements.index(label, at if label in statements[at:] else 0)
+                if active.all():
+                    at = target
+                else:  # whole warps skip ahead, and wait there for the others
+                    assert target > at and running.all() and (active == active[::32].repeat(32)).all()
+                    running, rejoining = ~active, target
             else:
                 with np.errstate(all="ignore"):
                     self._execute(name.split("."), _OPERAND.findall(rest), active)
-        assert not self._groups and not self._barriers
-        return self._values["$0"][0]
+        assert not self._groups and not self._barriers and not any(self._copies)
 
     def _value(self, operand):
         if operand.startswith("["):
@@ -134,6 +150,10 @@ class Block:
             result = [sources[0] & 0xFFFF, sources[0] >> 16]
         elif name == "mov" and isinstance(sources[0], list):
             result = sources[0][0] | sources[0][1] << (32 if kind == "b64" else 16)
+        elif name == "shfl":
+            result = sources[0][::32].repeat(32)
+        elif name == "elect":
+            target, result = target.removeprefix("_|"), np.arange(self._threads) % 32 == 0
         elif name == "prmt":
             result = _permuted(*sources)
         elif name == "cvt":
@@ -149,7 +169,7 @@ class Block:
         self._set(target, result, active)
 
     def _read(self, addresses, size):
-        assert not (addresses % size).any()
+        assert not (addresses % min(size, 16)).any()
         self._check(np.concatenate([addresses, addresses + size - 1]))
         return np.frombuffer(b"".join(ctypes.string_at(at, size) for at in addresses.tolist()), np.uint8)
 
@@ -177,14 +197,30 @@ class Block:
             self.shared.view(np.uint32)[addresses // 4 + np.arange(len(words))[:, None]] = words
 
     def _cp(self, parts, operands, active):
-        if "mbarrier" in parts:
-            self._mbarrier(["arrive"], ["_", *operands], active)
-            return
-        to, start, size = (self._value(own)[active] for own in operands[:3])
-        self.shared[(to[:, None] + np.arange(size[0])).ravel()] = self._read(start, size[0])
+        if parts[2] == "bulk":
+            (thread,) = np.flatnonzero(active)
+            inputs = re.findall(r"[$\w]+", " ".join(operands))
+            self._copy_stage(*(int(self._value(own)[thread]) for own in inputs))
+        elif parts[2] == "commit_group":
+            self._copies.append([])
+        elif parts[2] == "wait_group":
+            while len(self._copies) > 1 + int(operands[0]):
+                for to, values in self._copies.pop(0):
+                    self.shared[to] = values
+        else:
+            to, start, size = (self._value(own)[active] for own in operands[:3])
+            self._copies[-1].append(((to[:, None] + np.arange(size[0])).ravel(), self._read(start, size[0])))
+            self.shared[self._copies[-1][-1][0]] = 255
+
+    def _copy_stage(self, to, tensor_map, byte, first_row, barrier):
+        source, stride, row_bytes, rows, height = self._read(np.array([tensor_map]), 40).view(np.int64)
+        assert to % 1024 == 0 and byte + 128 <= row_bytes and self._barriers[barrier].pop() == 128 * height
+        values = self._read(source + stride * np.arange(first_row, min(rows, first_row + height)) + byte, 128)
+        at = to + np.arange(128 * height)
+        self.shared[at ^ at >> 3 & 0x70] = np.pad(values, (0, len(at) - len(values)))
 
     def _mbarrier(self, parts, operands, active):
-        """A barrier is the arrivals that complete a phase, and those so far."""
+        """A barrier is the arrivals that complete a phase, those so far, and then any bytes that it expects."""
         addresses = self._value(next(own for own in operands if own.startswith("[")))[active].tolist()
         if "init" in parts:
             self._barriers |= {at: [int(operands[1]), 0] for at in addresses}
@@ -194,6 +230,7 @@ class Block:
         for at in addresses:
             if "arrive" in parts:
                 self._barriers[at][1] += 1
+                self._barriers[at] += map(int, operands[2:])
             elif "inval" in parts:
                 del self._barriers[at]
 
