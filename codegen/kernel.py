@@ -38,6 +38,7 @@ _MACRO_FILES = {"c": "common", "hc": "hyperconnections"} | {
         "rope",
         "latent_rope",
         "softmax",
+        "walking",
         "merging",
         "selector",
         "rings",

@@ -16,6 +16,8 @@ _ROUND_BLOCKS = 128  # of one row over a long context: about one to each multipr
 _FEW_SPLITS = 16  # so that no split has a second page within the first 1,024 tokens
 _NEAR_PAGES = 8  # of each split that starts early
 _FEW_QUERIES = 128
+_SMALL_PAGE = 32 << 10  # bytes
+_REGISTERS_OF_TWO = 176  # the fewest with which a multiprocessor has room for only two blocks of four warps
 
 
 @dataclass(frozen=True)
@@ -29,11 +31,19 @@ class AttentionTile:
 
 @dataclass(frozen=True)
 class RoundSplits:
-    """Of each key head's pages. The first `near_pages` go round only `near_count` of them."""
+    """Of each key head's pages. The first `near_pages` go round only half of them."""
 
     count: int
-    near_count: int
     near_pages: int
+
+
+@dataclass(frozen=True)
+class RoundTile:
+    rows: int  # (token, query head) pairs that share a key head
+    planes: int  # that shared memory holds, each with the keys or the values of a page
+    registers: int  # of a thread, at most
+    claims_registers: bool = False  # all of those, in place of padded shared memory
+    splits_per_block: int = 1
 
 
 @dataclass(frozen=True)
@@ -105,21 +115,24 @@ def attends_in_one_launch(target: str, dtype: DType, head_size: int, fp8: bool) 
 def round_splits(kv_heads: int, most: int, has_window: bool) -> RoundSplits:
     count = min(most, max(_FEW_SPLITS, power_of_two(-(-_ROUND_BLOCKS // kv_heads))))
     if has_window or count <= _FEW_SPLITS:
-        return RoundSplits(count, count, 0)
-    return RoundSplits(count, count // 2, count // 2 * _NEAR_PAGES)
+        return RoundSplits(count, 0)
+    return RoundSplits(count, count // 2 * _NEAR_PAGES)
 
 
 def round_tile(
-    target: str, head_size: int, fp8: bool, pairs: int, lanes: int, lane_blocks: int, kv_splits: int
-) -> AttentionTile:
-    """For a round in one launch, where each tile of a lane's `pairs` has `lane_blocks`. Its stages are whole pages."""
-    rows = 8 if pairs <= 8 else 16
-    blocks = -(-pairs // rows) * lanes * lane_blocks
+    target: str, head_size: int, fp8: bool, pairs: int, lanes: int, kv_heads: int, kv_splits: int, mergers: int
+) -> RoundTile:
+    """For a round in one launch, in which each lane has `pairs` for each key head."""
+    rows, page, sms = 8 if pairs <= 8 else 16, _page_bytes(head_size, fp8), MULTIPROCESSORS[target]
+    blocks, shared = -(-pairs // rows) * lanes * kv_heads * kv_splits, SHARED_KIB[target] * 1024
+    if target == "sm_90" and page <= _SMALL_PAGE and blocks + mergers <= 2 * sms:
+        # These fit beside the matmul before them, and so have their first page when it ends.
+        return RoundTile(rows, 3 if page == _SMALL_PAGE else 4, _REGISTERS_OF_TWO, claims_registers=True)
+    registers = 255 if page > _SMALL_PAGE else 128 if rows * head_size <= 1024 else 168
     if _groups_splits(blocks, lanes, kv_splits):
-        return AttentionTile(rows, warps=4, stages=1, splits_per_block=_SPLITS_PER_BLOCK)
+        return RoundTile(rows, 2, registers if rows * head_size <= 2048 else 255, splits_per_block=_SPLITS_PER_BLOCK)
     # A second page must not keep any block from starting. Many blocks hide each other's waits without one.
-    ahead = -(-blocks // MULTIPROCESSORS[target]) * 5 * _page_bytes(head_size, fp8) // 2 <= SHARED_KIB[target] * 1024
-    return AttentionTile(rows, warps=4, stages=1 + ahead)
+    return RoundTile(rows, 4 if -(-blocks // sms) * 5 * page // 2 <= shared else 2, registers)
 
 
 def _groups_splits(blocks: int, lanes: int, kv_splits: int) -> bool:

@@ -43,27 +43,29 @@ def _attend_round(site: Site, splits: tiles.RoundSplits) -> None:
     capacity, heads, _, _ = site["partials"]
     batch, width = site.integers("batch", "width").values()
     fp8, pairs = site.buffers["cache"].dtype == "uint8", width * heads // kv_heads
-    tile = tiles.round_tile(site.target, size, fp8, pairs, batch, kv_heads * splits.count, splits.count)
-    row_tiles, merged_heads = blocks(pairs, tile.rows), tiles.merged_heads(heads, size, capacity)
-    walkers = kv_heads * splits.count * row_tiles * batch // tile.splits_per_block
+    merged_heads = tiles.merged_heads(heads, size, capacity)
+    mergers = capacity * heads // merged_heads
+    tile = tiles.round_tile(site.target, size, fp8, pairs, batch, kv_heads, splits.count, mergers)
+    row_tiles = blocks(pairs, tile.rows)
+    early = ["lanes", "page_table", "count", "rows", *site.given("angles", "q_norm", "k_norm", "k_scale", "v_scale")]
     site.launch(
         "attend_round",
-        [walkers + capacity * heads // merged_heads],
+        [kv_heads * splits.count * row_tiles * batch // tile.splits_per_block + mergers],
         dense.attention_constants(site),
         dense.prefetch_constants(site, "cache", PAGE_TOKENS * size, wanted=True),
         {"stride": site["qkv"][1], "rotary": site["angles"][1]} if "qkv" in site else {},
         contract=False,
-        spread=True,
-        early=["lanes", "page_table", "count", "rows", *site.given("angles", "q_norm", "k_norm", "k_scale", "v_scale")],
+        registers=tile.registers,
+        spread=not tile.claims_registers,
+        early=[*early, "cache"] if "qkv" in site else early,  # otherwise the launch before it stores the new entries
         scalars={"batch": batch, "row_tiles": row_tiles} | dense.ring_scalars(site),
         attributes=["eps", "value_norm", "borrows"],
-        tiles_first=fp8,  # it is for contexts that outgrow L2, so the tiles that read the same pages run together
+        claimed_registers=tile.claims_registers and tile.registers,
         kv_splits=splits.count,
-        near_splits=splits.near_count,
         near_pages=splits.near_pages,
         splits_per_block=tile.splits_per_block,
         tile_rows=tile.rows,
-        buffers=tile.stages,
+        planes=tile.planes,
         wide=width > 1,
         band=max(_LEAST_BAND, power_of_two(width)),
         merged_heads=merged_heads,

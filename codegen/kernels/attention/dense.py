@@ -176,7 +176,7 @@ def reserve_kv_splits(site: Site, kv_splits: int, size: int) -> None:
     assert not first_lane, "the workspace is indexed by row, so the lanes of rounds must come first"
     shape = (min(batch * width, site["out"][0]), site["out"][1] // size, kv_splits)
     site.reserve("partials", (*shape, size), "float32")
-    site.reserve("shares", shape, "float32")
+    site.reserve("shares", (*shape, 2), "float32")  # `merging.j2` has two numbers to a split, and other kernels one
 
 
 def merging_warps(site: Site) -> int:

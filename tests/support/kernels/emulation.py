@@ -213,7 +213,7 @@ def _from_nibbles(items, addend, shift, mask, power):
 
 
 def _inline_asm(text, constraints, arguments, dtype, is_pure, pack, _semantic=None):
-    if text.startswith(("prefetch.global.L2", "fence.acq_rel", "bar.sync")):
+    if text.startswith(("prefetch.global.L2", "fence.acq_rel", "bar.sync", "setmaxnreg")):
         return None
     if text == "cvt.rn.bf16x2.f32 $0, $2, $1;":
         return tl.core.tensor(_narrowed(arguments[0].handle), tl.block_type(dtype, arguments[0].type.shape))
