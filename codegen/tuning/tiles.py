@@ -99,32 +99,51 @@ def _warpgroup_tile(matmul: Matmul, rows: int, columns: int) -> MatmulTile:
 
 
 def _pipelined_tile(matmul: Matmul, rows: int, target: str) -> MatmulTile:
+    """The first choice whose blocks all fit the GPU at once, which counts for more than any other virtue."""
+    sms, room = MULTIPROCESSORS[target], SHARED_KIB[target] * 1024
+    choices, last_resort = _pipelined_choices(matmul, rows, sms)
+
+    def is_one_wave(tile: MatmulTile) -> bool:
+        share = -(-matmul.fragments() * 16 // (matmul.slices * tile.columns * sms))  # of the blocks
+        return matmul.fits(tile, target) and share * (tile.stages * matmul.stage_bytes(tile) + EPILOGUE_BYTES) <= room
+
+    return next(filter(is_one_wave, choices), last_resort)
+
+
+def _pipelined_choices(matmul: Matmul, rows: int, sms: int) -> tuple[list[MatmulTile], MatmulTile]:
     """Narrow blocks share the work out evenly. Past 8 rows, reading x bounds a warp, so it takes two fragments."""
-    sms, slices, room = MULTIPROCESSORS[target], matmul.slices, SHARED_KIB[target] * 1024
-    # Three warps to a slice make one wave, in which a multiprocessor reads x once, and not for each of its blocks.
-    threes = MatmulTile(rows, 48, 2 * SCALED_DEPTH, warps=3 * slices, stages=3, spread=1)
-    if slices > 1 and rows >= 8 and 32 * sms < matmul.outputs <= 48 * sms and matmul.fits(threes, target):
-        return threes
-    load = matmul.fragments() / sms
+    slices, load, is_dense = matmul.slices, matmul.fragments() / sms, not matmul.experts
     warp_columns = 32 if rows > 8 and load >= (8 if rows == 16 else 4) else 16
-    wide = 64 if load >= (8 if rows >= 8 else 16) else 32 if load >= 4 or rows > 8 or matmul.quantized else 16
+    has_short_runs = is_dense and not matmul.integer and matmul.code_bytes(SCALED_DEPTH) < LINE_BYTES
+    wide_load = 4 if rows > 16 and has_short_runs else 8 if rows >= 8 else 16
+    wide = 64 if load >= wide_load else 32 if load >= 4 or rows > 8 or matmul.quantized else 16
     columns = warp_columns if slices > 1 else wide
-    share = -(-matmul.fragments() * 16 // (slices * columns * sms))  # of the blocks
+    wanted, most = _IN_FLIGHT if matmul.quantized else _PLAIN_IN_FLIGHT
+
+    def wanted_stages(depth: int) -> int:
+        return 1 + math.ceil(wanted / (load * 16 * matmul.code_bytes(depth)))
 
     def staged(depth: int) -> list[MatmulTile]:
         """From the stages that keep memory busy to the fewest."""
-        wanted, most = _IN_FLIGHT if matmul.quantized else _PLAIN_IN_FLIGHT
-        stages = min(most, 1 + math.ceil(wanted / (load * 16 * matmul.code_bytes(depth))))
-        tile = MatmulTile(rows, columns, depth, slices * columns // warp_columns, stages, spread=1)
-        return [replace(tile, stages=count) for count in range(stages, 1, -1)]
+        tile = MatmulTile(rows, columns, depth, slices * columns // warp_columns, stages=2, spread=1)
+        return [replace(tile, stages=count) for count in range(min(most, wanted_stages(depth)), 1, -1)]
 
-    # A deep step reads longer runs of memory, but counts for less than one wave of blocks does.
+    # A deep step reads longer runs of memory. With 32 rows of x it is too large, unless the runs are short.
     deep, shallow = staged(2 * SCALED_DEPTH), staged(SCALED_DEPTH)
-    if matmul.inputs <= SCALED_DEPTH or (rows > 16 and matmul.quantized):
+    if matmul.inputs <= SCALED_DEPTH or (rows > 16 and matmul.quantized and not has_short_runs):
         deep = shallow
-    choices = deep if matmul.quantized else deep + [tile for tile in shallow if tile.stages > 2 or rows >= 8]
-    one_wave = (tile for tile in choices if share * (tile.stages * matmul.stage_bytes(tile) + EPILOGUE_BYTES) <= room)
-    return next(one_wave, deep[-1])
+    choices = list(deep)
+    first, deeper = deep[0], 2 * deep[0].depth
+    if slices > 1 and rows >= 8 and 32 * sms < matmul.outputs <= 48 * sms:
+        # Three warps to a slice give a multiprocessor one block, so that it reads x once.
+        choices = [replace(first, columns=48, warps=3 * slices, stages=count) for count in (4, 3, 2)] + choices
+    elif is_dense and matmul.quantized and wanted_stages(first.depth) > most and matmul.inputs > 4 * slices * deeper:
+        choices = [replace(first, depth=deeper), *choices]  # its few warps would wait for each step
+    elif is_dense and matmul.quantized and columns == 64 and warp_columns == 32:
+        choices = [*choices, replace(deep[-1], columns=96, warps=3)]  # fewer blocks hold fewer copies of x
+    if rows > 16 or not matmul.quantized:
+        choices += [tile for tile in shallow if tile.stages > 2 or rows >= 8]
+    return choices, deep[-1]
 
 
 def _expert_tile(matmul: Matmul, target: str) -> MatmulTile:
