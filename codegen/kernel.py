@@ -40,6 +40,8 @@ _MACRO_FILES = {"c": "common", "hc": "hyperconnections"} | {
         "softmax",
         "walking",
         "merging",
+        "in_groups",
+        "in_window",
         "selector",
         "rings",
         "delta",

@@ -4,8 +4,10 @@ import math
 from dataclasses import dataclass, replace
 
 from recipec.codegen.kernel import power_of_two
-from recipec.schema.buffers import PAGE_TOKENS, DType
+from recipec.schema.buffers import PAGE_TOKENS, DType, pages_for
 from recipec.schema.targets import MULTIPROCESSORS, SHARED_KIB
+
+MERGED_REGISTERS = 68  # of a thread, for the partial results that it loads at once
 
 _WIDE_HEAD = 256  # dimensions; a latent is wider
 _CROWDED_BLOCKS = 2048  # several times what a large GPU holds at once
@@ -16,6 +18,7 @@ _ROUND_BLOCKS = 128  # of one row over a long context: about one to each multipr
 _FEW_SPLITS = 16  # so that no split has a second page within the first 1,024 tokens
 _NEAR_PAGES = 8  # of each split that starts early
 _FEW_QUERIES = 128
+_CHOSEN_SPLITS = 17  # at most: two pages' worth to each, of a budget of 2,048 and what follows it
 _SMALL_PAGE = 32 << 10  # bytes
 _REGISTERS_OF_TWO = 176  # the fewest with which a multiprocessor has room for only two blocks of four warps
 
@@ -106,9 +109,9 @@ def warpgroup_tile(target: str, dtype: DType, head_size: int, fp8: bool, pairs: 
     return WarpgroupTile(2 * _TEAM_ROWS, keys, 2, 232, 40)
 
 
-def attends_in_one_launch(target: str, dtype: DType, head_size: int, fp8: bool) -> bool:
+def attends_in_one_launch(target: str, dtype: DType, head_size: int, fp8: bool, planes: int = 2) -> bool:
     """Whether a round can. Its kernel holds a page in shared memory, and at most half as much beside it."""
-    fits = 3 * _page_bytes(head_size, fp8) // 2 <= SHARED_KIB[target] * 1024
+    fits = 3 * planes * _page_bytes(head_size, fp8) // 4 <= SHARED_KIB[target] * 1024
     return dtype == "bfloat16" and head_size >= _NARROW_HEAD and fits
 
 
@@ -135,14 +138,19 @@ def round_tile(
     return RoundTile(rows, 4 if -(-blocks // sms) * 5 * page // 2 <= shared else 2, registers)
 
 
+def chosen_tile(sharing: int, entries: int) -> tuple[int, int]:
+    """The heads of a tile, and the KV splits, for a round whose rows choose their entries."""
+    return 8 if sharing <= 8 else 16, min(_CHOSEN_SPLITS, pages_for(entries))
+
+
 def _groups_splits(blocks: int, lanes: int, kv_splits: int) -> bool:
     """Whether the GPU is still crowded when each block takes several splits."""
     return blocks >= _SPLITS_PER_BLOCK * _CROWDED_BLOCKS and min(lanes, kv_splits) >= _SPLITS_PER_BLOCK
 
 
 def merged_heads(heads: int, head_size: int, rows: int) -> int:
-    """To a block of four warps. Few queries are done soonest with one column to a thread, and many with four."""
-    columns = 128 if rows * heads <= _FEW_QUERIES else 512
+    """To a block of four warps. Few queries are done soonest with two columns to a thread, and many with four."""
+    columns = 256 if rows * heads <= _FEW_QUERIES else 512
     return math.gcd(heads, 4, max(1, columns // power_of_two(head_size)))
 
 
@@ -160,10 +168,8 @@ def for_crowd(tile: AttentionTile, head_size: int, lanes: int, kv_splits: int, b
     return replace(tile, stages=min(tile.stages, 2), registers=96)
 
 
-def sparse_tile(target: str, dtype: DType, head_size: int, split_kv: bool) -> SparseTile:
-    """An entry's address takes two loads, so a prompt's loop needs three stages for each tile that it fetches ahead."""
+def sparse_tile(dtype: DType, head_size: int) -> SparseTile:
+    """An entry's address takes two loads, so the loop needs three stages for each tile that it fetches ahead."""
     if dtype == "float32":
         return SparseTile(16, 16 if head_size > _WIDE_HEAD else 32, warps=4, stages=1)
-    if head_size > _WIDE_HEAD:
-        return SparseTile(16, 32, warps=4, stages=4) if split_kv else SparseTile(32, 32, warps=8, stages=4)
-    return SparseTile(16, 64, warps=4, stages=1) if split_kv else SparseTile(16, 32, warps=4, stages=4)
+    return SparseTile(32, 32, warps=8, stages=4) if head_size > _WIDE_HEAD else SparseTile(16, 32, warps=4, stages=4)

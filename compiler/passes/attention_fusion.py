@@ -1,5 +1,5 @@
 """Makes one op of all that a round does between a layer's qkv matmul and its output matmul. No bit of a row changes
-with what its graph lets this fold.
+with what its graph lets this fold. Sparse and window attention take in only the merge of their KV splits.
 """
 
 import math
@@ -10,6 +10,7 @@ from recipec.compiler.ir.graph import Graph
 from recipec.schema.program import Op
 
 _ROTATIONS = ("rope_store", "rope_queries")
+_ATTENTIONS = ("attention", "sparse_attention", "attend_window")
 
 
 def fuse_attention(graph: Graph) -> None:
@@ -25,18 +26,20 @@ def fuse_attention(graph: Graph) -> None:
         if _attends_in_round(op):
             op = replace(op, reads=op.reads | {"arrivals": arrivals.name})
             name = op.reads["queries"]
-            if fused[-1].name in _ROTATIONS and fused[-1].writes["queries"] == name and readers[name] == 1:
+            rotates = fused[-1].name in _ROTATIONS and fused[-1].writes["queries"] == name
+            if op.name == "attention" and rotates and readers[name] == 1:
                 op = _joined(fused.pop(), op)
         fused.append(op)
     graph.ops = fused
 
 
 def _attends_in_round(op: Op) -> bool:
-    return op.name == "attention" and not op.attributes["prompt"]
+    return op.name in _ATTENTIONS and not op.attributes["prompt"]
 
 
 def _count_queries(graph: Graph, attention: Op) -> int:
-    return math.prod(graph[attention.writes["out"]].shape) // graph[attention.reads["cache"]].shape[-1]
+    entries = attention.reads.get("entries") or attention.reads["cache"]
+    return math.prod(graph[attention.writes["out"]].shape) // graph[entries].shape[-1]
 
 
 def _joined(rope: Op, attention: Op) -> Op:

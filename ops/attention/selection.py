@@ -132,6 +132,7 @@ def sparse_attention(
     chosen_lanes: MaybeIn = None,
     k_scale: MaybeIn = None,
     v_scale: MaybeIn = None,
+    arrivals: MaybeIn = None,
     *,
     group: int,
     first_lane: int,
@@ -146,6 +147,8 @@ def sparse_attention(
 
     With `chosen_lanes`, `chosen` belongs to earlier rows that were packed that way. A row then takes its choice and its
     closed groups from the last of those in its lane. If there is none, it sees everything.
+
+    `arrivals` are as for `attention`.
     """
     for skipped in range(0, width, _ROWS_AT_ONCE):
         some = lanes[first_lane : first_lane + batch]

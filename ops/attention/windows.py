@@ -117,6 +117,7 @@ def attend_window(
     cache: MaybeIn = None,
     page_table: MaybeIn = None,
     chosen: MaybeIn = None,
+    arrivals: MaybeIn = None,
     *,
     layer: int,
     first_lane: int,
@@ -132,6 +133,7 @@ def attend_window(
     `sink` is one more score, whose value is zero.
 
     The rows of a `block` all see each other and the whole window before the first of them, and the ring stays as it is.
+    `arrivals` are as for `ops.attention.dense.attention`.
     """
     size, window = entries.shape[1], ring.shape[2] - margin
     for slot, own, position in live_lanes(lanes, first_lane, batch):

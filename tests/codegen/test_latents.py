@@ -6,9 +6,10 @@ import torch
 from recipec.compiler.ir.rows import Lanes
 from recipec.compiler.layers.attention import LatentShape, latent_attention, store_latents
 from recipec.compiler.layers.selection import PoolingSelector, SelectorShape
+from recipec.compiler.passes.attention_fusion import fuse_attention
 from recipec.schema import records
 from recipec.schema.buffers import PAGE_TOKENS, pages_for
-from tests.support.kernels.rig import Case, needs_gpu
+from tests.support.kernels.rig import BFLOAT16_BACKENDS, Case, needs_gpu
 from tests.support.kernels.rows import given_rows, keep, rows_at, rows_of
 
 TINY = (LatentShape(4, 32, 32, 16, 16), SelectorShape(32, 16, 4, 8))
@@ -71,9 +72,16 @@ def test_kernels(backend, geometry, shift, layout, lanes):
     store_latents(net, projected, shape, 1e-5)
     selection = PoolingSelector(net, selector, 1, shift)(net, projected, queries)
     out = keep(case, latent_attention(net, queries, shape, selection))
+    fuse_attention(case.graph)
     result = case.check()(out)
     assert result[:live].isfinite().all()
     assert result[live:].isnan().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
+def test_a_round_merges_its_own_kv_splits(backend):
+    test_kernels(backend, (ODD[0], SelectorShape(3, 24, 2, 40)), 1, (Lanes(2, 2),), [(0, 0, 2), (1, 127, 1)])
 
 
 @pytest.mark.gpu_tier("gpu-bfloat16-True")

@@ -4,14 +4,16 @@ import pytest
 import torch
 
 from recipec import ops
+from recipec.codegen.tuning import attention_tiles
 from recipec.compiler.ir.rows import Lanes
 from recipec.compiler.layers import selection
 from recipec.compiler.layers.attention import AttentionShape
 from recipec.compiler.layers.selection import SelectorShape
 from recipec.compiler.passes import fusion
+from recipec.compiler.passes.attention_fusion import fuse_attention
 from recipec.schema.buffers import PAGE_TOKENS
 from tests.support.kernels.attending import EPS, HIDDEN, Layer, projected_by, share_weights
-from tests.support.kernels.rig import TORCH, Case, assert_agree, needs_gpu
+from tests.support.kernels.rig import BFLOAT16_BACKENDS, TORCH, Case, assert_agree, needs_gpu
 
 TINY = AttentionShape(4, 2, 64, gated=True), 16, SelectorShape(16, 32, group=4, budget=8)
 TIED = AttentionShape(4, 2, 64, gated=True), 16, SelectorShape(2, 32, group=4, budget=24)
@@ -175,7 +177,25 @@ def test_kernels_reuse_a_selection_by_lane(backend, geometry):
     )
     layer.step((Lanes(3, 1),), [*first[:2], None])
     layer.step((Lanes(3, 2),), [None, later[1], (starts[2], later[2][1])], reuse=True)
+    fuse_attention(case.graph)
     case.check()
+
+
+@pytest.mark.slow(but=["emulated-False"])
+@pytest.mark.parametrize("fp8", [False, True])
+@pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
+def test_a_round_merges_its_own_kv_splits(backend, fp8, monkeypatch):
+    """Of two splits, one takes a second page's worth of entries."""
+    monkeypatch.setattr(attention_tiles, "_CHOSEN_SPLITS", 2)
+    selector = SelectorShape(2, 32, group=4, budget=36)
+    layer = Layer(Case(backend), TINY[0], 16, 3, 264, selector, shift=1, fp8=fp8)
+    layer.check_kernels((Lanes(3, 2),), [(0, 2), None, (262, 2)])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
+def test_a_round_in_one_launch_reuses_a_selection(backend):
+    test_kernels_reuse_a_selection_by_lane(backend, TINY)
 
 
 @pytest.mark.parametrize(("groups", "budget"), [(4500, 37), (65536, 512)])

@@ -7,15 +7,17 @@ import pytest
 import torch
 
 from recipec import ops
+from recipec.codegen.tuning import attention_tiles
 from recipec.compiler.ir.rows import Lanes
 from recipec.compiler.layers.windows import Reach, WindowLayers, WindowShape
 from recipec.compiler.models.deepseek import engram
 from recipec.compiler.models.deepseek.engram import EngramShape, add_engram
+from recipec.compiler.passes.attention_fusion import fuse_attention
 from recipec.ops.attention.rounding import ROUNDINGS
 from recipec.schema import records
 from recipec.schema.buffers import PAGE_TOKENS, pages_for
 from tests.support.kernels.matrices import declare, small_float
-from tests.support.kernels.rig import Case, needs_gpu
+from tests.support.kernels.rig import BFLOAT16_BACKENDS, Case, needs_gpu
 from tests.support.kernels.rows import given_rows, keep, rows_at
 
 TINY = WindowShape(4, 64, 32, 2, 32, 8, 16, 32, 6, 3, 4, rounds_caches=True)
@@ -93,6 +95,7 @@ def attended(case, shape, reaches, layout, lanes, block=False):
         layers(net.within(str(index)), reach, x)
     skip_matmuls(case, sum(lane[2] for lane in lanes if lane))
     invent_history(case, lanes)
+    fuse_attention(case.graph)
     names = dict.fromkeys(op.writes["out"] for op in case.graph.ops if op.name == "attend_window")
     return [keep(case, case.graph[name]) for name in names]
 
@@ -117,6 +120,16 @@ def test_kernels(backend, shape, reaches, layout, lanes):
     for result in map(case.check(), outs):
         assert result[:live].isfinite().all()
         assert result[live:].isnan().all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
+def test_a_round_merges_its_own_kv_splits(backend, monkeypatch):
+    """Of two splits, one takes a second page's worth of entries."""
+    monkeypatch.setattr(attention_tiles, "_CHOSEN_SPLITS", 2)
+    shape = WindowShape(18, 64, 32, 2, 32, 70, 2, 32, 80, 3, 4, rounds_caches=False)
+    test_kernels(backend, shape, STACK[:2], (Lanes(3, 2),), [(0, 11, 2), None, (2, 200, 1)])
+    test_a_block_sees_the_window_and_leaves_it(backend, shape, 3)
 
 
 @pytest.mark.gpu_tier("gpu-bfloat16-shape0-3")

@@ -13,7 +13,6 @@ from recipec.ops.attention import dense as ops
 from recipec.schema.buffers import PAGE_TOKENS
 
 _LEAST_BAND = 8  # rows of a page in shared memory, which are swizzled together
-_MERGED_REGISTERS = 64  # of a thread, for the partial results that it loads at once
 _PIECE_CODES = 4096  # that a warpgroup decodes at a time
 
 
@@ -69,7 +68,7 @@ def _attend_round(site: Site, splits: tiles.RoundSplits) -> None:
         wide=width > 1,
         band=max(_LEAST_BAND, power_of_two(width)),
         merged_heads=merged_heads,
-        merged_registers=_MERGED_REGISTERS,
+        merged_registers=tiles.MERGED_REGISTERS,
     )
 
 

@@ -2,9 +2,10 @@
 
 from recipec.codegen.kernel import Constant, power_of_two
 from recipec.codegen.kernels.attention import dense
+from recipec.codegen.kernels.attention.chosen import attend_chosen
 from recipec.codegen.kernels.recurrent.rings import ring_constants
 from recipec.codegen.site import Site, blocks, lowers
-from recipec.codegen.tuning.attention_tiles import sparse_tile
+from recipec.codegen.tuning.attention_tiles import attends_in_one_launch, sparse_tile
 from recipec.ops.attention import group_keys
 from recipec.ops.attention import selection as ops
 from recipec.schema.buffers import PAGE_TOKENS
@@ -126,40 +127,28 @@ def score_blocks(site: Site) -> None:
 
 @lowers(ops.sparse_attention)
 def sparse_attention(site: Site) -> None:
-    (planes, kv_heads, _, size), split_kv = site["cache"], not site.op.attributes["prompt"]
+    (planes, kv_heads, _, size), dtype = site["cache"], site.buffers["queries"].dtype
     batch, width, group = site.integers("batch", "width", "group").values()
-    budget, reuses = site["chosen"][1], "chosen_lanes" in site
-    assert split_kv or not reuses, "only the rows of a round can reuse a selection"
-    tile = sparse_tile(site.target, site.buffers["queries"].dtype, size, split_kv)
-    # In a round, tile j of what a row sees belongs to split j mod kv_splits, which as a rule gives a block one tile.
-    # Many heads make blocks enough by themselves, and get fewer KV splits: each costs a partial result for every head.
-    sharing, latent = site["queries"][1] // size // kv_heads, planes == 1
+    budget, prompt = site["chosen"][1], site.op.attributes["prompt"]
+    assert not (prompt and "chosen_lanes" in site), "only the rows of a round can reuse a selection"
+    constants = dense.attention_constants(site) | {"group": group, "budget": budget, "planes": planes}
+    if "arrivals" in site and attends_in_one_launch(site.target, dtype, size, bool(constants["fp8"]), planes):
+        attend_chosen(site, constants, kv_heads, (budget + 1) * group + MAX_WIDTH, ["cache"], {})
+        return
+    tile, sharing, dense_below = sparse_tile(dtype, size), site["queries"][1] // size // kv_heads, 0
     tile_rows = min(tile.heads, max(16, power_of_two(sharing)))
-    head_tiles, kv_splits, dense_below = blocks(sharing, tile_rows), 1, 0
-    if split_kv:
-        kv_splits = min(dense.MAX_KV_SPLITS, blocks((budget + 1) * group + MAX_WIDTH, tile.entries * head_tiles))
-        dense.reserve_kv_splits(site, kv_splits, size)
-    elif not latent:  # a prompt's first rows drop nothing, and the dense kernel reads each page once for many of them
+    if prompt and planes == 2:  # its first rows drop nothing, and the dense kernel reads each page once for many
         dense_below = (budget + 1) * group - 1 + int(site.op.attributes.get("shift", 0))
         dense.attend_densely(site, dense_below=dense_below)
     site.launch(
         "sparse_attention",
-        [kv_heads * head_tiles * kv_splits, width, batch],
-        dense.attention_constants(site),
-        dense.prefetch_constants(site, "cache", size, wanted=split_kv),
+        [kv_heads * blocks(sharing, tile_rows), width, batch],
+        constants,
         warps=tile.warps,
         stages=tile.stages,
-        spread=split_kv,
-        early=["lanes", "page_table", *(["chosen"] if split_kv else []), *site.given("chosen_lanes")],
+        early=["lanes", *site.given("chosen_lanes")],
         scalars=site.integers("first_lane"),
-        group=group,
-        budget=budget,
-        kv_splits=kv_splits,
-        split_kv=split_kv,
         dense_below=dense_below,
-        latent=latent,
         tile_rows=tile_rows,
         tile_entries=tile.entries,
     )
-    if split_kv:
-        dense.merge_kv_splits(site, kv_splits)

@@ -4,10 +4,10 @@ import math
 from dataclasses import asdict
 
 from recipec.codegen.kernel import Constants, power_of_two
-from recipec.codegen.kernels.attention import dense
+from recipec.codegen.kernels.attention.chosen import attend_chosen
 from recipec.codegen.kernels.recurrent.rings import ring_constants
 from recipec.codegen.site import Site, blocks, lowers
-from recipec.codegen.tuning.attention_tiles import sparse_tile
+from recipec.codegen.tuning.attention_tiles import attends_in_one_launch, sparse_tile
 from recipec.ops.attention import windows as ops
 from recipec.ops.attention.rounding import ROUNDINGS
 from recipec.schema.buffers import PAGE_TOKENS
@@ -15,7 +15,7 @@ from recipec.schema.records import MAX_WIDTH
 from recipec.schema.targets import SHARED_KIB
 
 _ROPE_ELEMENTS = 1024  # to a block, unless one vector is longer
-_KV_SPLIT_TILES = 1  # of a row's entries, to a block in a round. More would mean fewer blocks and fewer partial results
+_TAIL = 64  # dimensions that a round's kernel can rotate
 _LITTLE_SHARED_KIB = 99
 
 
@@ -87,46 +87,43 @@ def pool_rows(site: Site) -> None:
 def attend_window(site: Site) -> None:
     (_, size), (heads,), dtype = site["entries"], site["sink"], site.buffers["entries"].dtype
     batch, width = site.integers("batch", "width").values()
-    split_kv, block = not site.op.attributes["prompt"], site.op.attributes.get("block", False)
-    selects, window = "chosen" in site, site["ring"][1] - MAX_WIDTH
-    budget = site["chosen"][1] if selects else 0
-    tile = sparse_tile(site.target, dtype, size, split_kv)
+    block, selects, rotary = site.attribute("block"), "chosen" in site, site["angles"][1]
+    window, budget = site["ring"][1] - MAX_WIDTH, site["chosen"][1] if selects else 0
+    constants = ring_constants(site) | {
+        "dtype": dtype,
+        "fp8": False,
+        "heads": heads,
+        "size": size,
+        "rotary": rotary,
+        "scale": math.log2(math.e) / math.sqrt(size),
+        "block": block,
+        "window": window,
+        "budget": budget,
+        "group": PAGE_TOKENS // site["cache"][0] if selects else None,
+    }
+    has_tail = rotary <= _TAIL and size == power_of_two(size)
+    if "arrivals" in site and has_tail and attends_in_one_launch(site.target, dtype, size, fp8=False, planes=1):
+        constants |= {"planes": 1, "cap": None, "tail": _TAIL}
+        entries = window + budget + (MAX_WIDTH if block else 0)
+        attend_chosen(site, constants, 1, entries, site.given("entries", "ring", "cache"), site.integers("layer"))
+        return
+    tile = sparse_tile(dtype, size)
     roomy = SHARED_KIB[site.target] > _LITTLE_SHARED_KIB  # or 32 queries and two tiles of entries would not fit
     tile_rows = min(tile.heads if roomy else 16, max(16, power_of_two(heads)))
-    most_tiles = blocks(window + budget + (width if block else 0), tile.entries)
-    kv_splits = min(dense.MAX_KV_SPLITS, blocks(most_tiles, _KV_SPLIT_TILES)) if split_kv else 1
-    if split_kv:
-        dense.reserve_kv_splits(site, kv_splits, size)
-    shared: Constants = {"dtype": dtype, "heads": heads, "size": size, "kv_splits": kv_splits, "fp8": False}
     site.launch(
         "attend_window",
-        [blocks(heads, tile_rows) * kv_splits, width, batch],
-        shared,
-        ring_constants(site),
-        dense.prefetch_constants(site, "entries", size, wanted=split_kv),
+        [blocks(heads, tile_rows), width, batch],
+        constants,
         warps=tile.warps,
         stages=tile.stages if selects else min(tile.stages, 2),  # only a chosen entry's address takes two loads
-        spread=split_kv,
-        early=["lanes", *(["page_table", "chosen"] if selects and split_kv else [])],
+        early=["lanes"],
         scalars=site.integers("layer", "first_lane"),
-        split_kv=split_kv,
-        loops=most_tiles > kv_splits,
-        block=block,
-        window=window,
-        budget=budget,
-        group=PAGE_TOKENS // site["cache"][0] if selects else None,
-        rotary=site["angles"][1],
         stride=site["queries"][1],
-        scale=math.log2(math.e) / math.sqrt(size),
-        log2_e=math.log2(math.e),
         padded=max(16, power_of_two(size)),
         lines=tile_rows,
         tile_entries=tile.entries,
     )
-    if split_kv:
-        grid, warps, scalars = [heads, site["partials"][0]], dense.merging_warps(site), site.integers("batch")
-        site.launch("merge_kv_splits", grid, shared, warps=warps, spread=True, early=["count", "rows"], scalars=scalars)
-    else:  # a round's rows land on nothing that it reads, so its own kernel stores them
+    if not block:
         remember_entries(site)
 
 
