@@ -4,10 +4,9 @@ from functools import partial
 
 from recipec.codegen.kernel import Constants, power_of_two
 from recipec.codegen.kernels.recurrent.rings import ring_constants
-from recipec.codegen.site import Site, blocks, has_pdl, lowers
-from recipec.codegen.tuning.matmuls import LINE_BYTES
+from recipec.codegen.site import Site, blocks, lowers
 from recipec.ops.recurrent import delta as ops
-from recipec.schema.buffers import ITEM_BYTES
+from recipec.schema.records import MAX_WIDTH
 from recipec.schema.targets import SHARED_KIB
 
 _STEP_WARPS = 8  # for a whole head, whose norm needs all its values
@@ -16,7 +15,7 @@ _STEP_REGISTERS = 128  # so that a block fits beside another, or beside the matm
 _NARROW_ROUND = 8  # rows, whose inputs fit those registers beside the matrix
 _WIDE_STEP_REGISTERS = 168
 _COMMIT_VALUES = 32  # to a block, and so a line of a record's corrections
-_COMMIT_WARPS = 8
+_COMMIT_WARPS = 4
 _SOLVE_WARPS = 4
 _SOLVE_BLOCKS = 512  # from here on, a block does once what the heads of a group share
 _STRETCH_ROWS = 16  # float32 holds the decay over half of them, and its inverse, down to a floor of -10
@@ -32,6 +31,7 @@ _GATE_ROWS = 16
 def delta_steps(site: Site) -> None:
     channels, taps = site["conv"]
     batch, width = site.integers("batch", "width").values()
+    assert "records" in site or width == 1, "a wider round cannot advance the matrices in place"
     site.launch(
         "delta_steps",
         [site["state"][1], batch],
@@ -115,11 +115,11 @@ def commit_deltas(site: Site) -> None:
         [heads * blocks(value_size, _COMMIT_VALUES), layers, site["spans"][0]],
         _geometry(site, int(site.op.attributes["key_heads"])),
         warps=_COMMIT_WARPS,
-        early=["spans", "lanes"],
         scalars={"capacity": capacity},
         attributes=["checkpoints"],
         block=_COMMIT_VALUES,
-        line=LINE_BYTES // ITEM_BYTES["float32"] if has_pdl(site.target) else 0,
+        commit_warps=_COMMIT_WARPS,
+        width=min(MAX_WIDTH, power_of_two(capacity)),
         columns=columns,
     )
 

@@ -207,3 +207,4 @@ async_copy = SimpleNamespace(
     wait_group=_nothing,
 )
 fence_async_shared = sync_threads = _nothing
+tl.block_type.layout = None
