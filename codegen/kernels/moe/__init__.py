@@ -28,7 +28,7 @@ def route(site: Site) -> None:
 def _launch_route(site: Site, warps: int, publishes: bool) -> None:
     site.launch(
         "route",
-        [blocks(site["chosen"][0], warps)],
+        [site["chosen"][0]],
         _routing_constants(site),
         warps=warps,
         contract=False,  # as in the matmuls that choose experts for themselves
@@ -36,7 +36,6 @@ def _launch_route(site: Site, warps: int, publishes: bool) -> None:
         early=["count", *site.given("bias", "preference")],
         attributes=["scale", "logit_scale", "renormalized"],
         least_total=moe.LEAST_TOTAL,
-        tile_rows=warps,
         publishes=publishes,
         counters=site["arrivals"][0] if "arrivals" in site else None,
     )
@@ -114,11 +113,10 @@ def route_and_multiply(site: Site) -> None:
     """The blocks that multiply choose their own experts. Others publish the routing, and run any second matmul."""
     own = part_of(site, site.op.name, "")
     shape = matmul_of(own.op, own.buffers)
-    tile, rows = tile_of(own, shape), power_of_two(shape.rows)
-    tile = replace(tile, rows=max(tile.rows, rows))
+    tile = tile_of(own, shape)
+    tile = replace(tile, rows=max(tile.rows, power_of_two(shape.rows)))
     grid = [shape.rows * shape.picks, blocks(shape.outputs, tile.columns)]
-    constants = _routing_constants(own) | {"routed_rows": max(tile.warps, rows)}
-    constants |= finish_norm(own, shape, tile) if "squares" in site else {}
+    constants = _routing_constants(own) | (finish_norm(own, shape, tile) if "squares" in site else {})
     constants["last_barrier"] = last_barrier = _spreading_barrier(site.target, math.prod(grid))
     tile = replace(tile, spread=0) if last_barrier else tile
     launch_matmul(own, shape, tile, grid, own.given("preference"), constants)
