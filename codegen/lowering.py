@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import recipec.codegen.kernels  # noqa: F401 (registers the lowerings)
 from recipec.codegen.kernel import KernelSource
+from recipec.codegen.kernels.matmul.ordering import order_ahead
 from recipec.codegen.site import LOWERINGS, Site, has_pdl
 from recipec.schema.buffers import Arena, Buffer
 from recipec.schema.program import COLLECTIVES, Launch, Op
@@ -26,6 +27,7 @@ def lower(
     renders: bool = True,
 ) -> Lowered:
     """Unless it `renders`, only the ops and their workspace are complete, which is much quicker."""
+    ops = order_ahead(ops, buffers, targets)
     named = list(ops)
     workspace: dict[str, Buffer] = {}
     launches: dict[str, list[Launch]] = {target: [] for target in targets}

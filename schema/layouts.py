@@ -80,6 +80,11 @@ class MatrixLayout:
         return 2 if self.code in ("e2m1", "int4") else 1
 
     @property
+    def run(self) -> int:
+        """The columns in four words of codes, which a kernel's thread loads together."""
+        return 16 * self.item_columns
+
+    @property
     def scale_dtype(self) -> DType:
         return "int32" if self.integer else "float32" if self.float_scales else "uint8"
 

@@ -78,6 +78,11 @@ def apply_gelu(y: Tensor, *, gelu: str) -> Tensor:
     return torch.nn.functional.gelu(y, approximate="tanh" if gelu == "tanh" else "none")
 
 
+def order_columns(y: Tensor, *, out_run: int) -> Tensor:
+    """For a matmul with this `x_run`: each four runs of so many columns take turns, two columns at a time."""
+    return torch.unflatten(y, 1, (-1, 4, out_run // 2, 2)).transpose(2, 3).flatten(1)
+
+
 def add_experts(y: Tensor, routed: In, shares: In) -> Tensor:
     """A shared expert's output is weighted by the last of a row's `shares`, and the `routed` ones by theirs."""
     return weighted_sum(routed, shares, len(y)) + y * shares[: len(y), -1:]
@@ -139,6 +144,7 @@ EPILOGUES = [  # in the order in which they run
     Fused(interleaved_swiglu, "interleaved", narrowing=2),
     Fused(apply_gelu, "gelu"),
     Fused(soft_cap, "cap"),
+    Fused(order_columns, "out_run"),
     Fused(add_experts, "routed", after_narrowing=False),
     Fused(add_residual, "residual"),
     Fused(add_normed, "post_norm", after_narrowing=False, excludes=("add_residual",)),

@@ -27,6 +27,7 @@ def linear(
     first_column: int = 0,
     sections: int = 1,
     in_fp8: bool = False,
+    x_run: int = 0,
     **folded: Any,
 ) -> None:
     """x @ weight.T, with what is `folded` in from `ops.matmul.fused`, in float32 and rounded once.
@@ -36,11 +37,15 @@ def linear(
     With `sections`, each equal share of the weight's rows multiplies its own share of `x`. Nothing is folded into that.
 
     With `in_fp8`, which takes a weight of E4M3 codes, both operands are first rounded as `fp8_inputs` says.
+
+    With `x_run`, the columns of `x` are as `fused.order_columns` leaves them.
     """
     live, step = int(count), len(weight) // sections
     if not live:
         return
     inputs = fp8_inputs.rounded_rows(x[:live].float()) if in_fp8 else x[:live].float()
+    if x_run:
+        inputs = torch.unflatten(inputs, 1, (-1, x_run // 2, 4, 2)).transpose(2, 3).flatten(1)
     parts = [
         multiplied(part, layout, weight, scales, factors, order, range(index * step, (index + 1) * step), in_fp8)
         for index, part in enumerate(inputs.chunk(sections, dim=1) if sections > 1 else [inputs])

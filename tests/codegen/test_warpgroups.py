@@ -10,6 +10,7 @@ from recipec.codegen.build import compile_all
 from recipec.codegen.kernels.matmul import warpgroups
 from recipec.codegen.tuning import tiles
 from recipec.codegen.tuning.matmuls import MatmulTile
+from recipec.compiler.passes import fusion
 from recipec.compiler.passes.activations import multiply_in_fp8
 from recipec.compiler.passes.programs import finish
 from recipec.runtime.devices import local_target
@@ -70,6 +71,49 @@ def test_codes_are_rescaled_alike_in_the_loop_and_before_it(backend, monkeypatch
     assert ["rescaled" in op.workspace for op in finish("case", case.graph, {"sm_90": {}}).ops] == [False, True]
     within, before = map(case.check(kernels_only=True), outs)
     assert torch.equal(within[:3], before[:3])
+
+
+def two_matmuls(case, kind, rows, gated):
+    net = rows_of(case, rows, 5)
+    declare(case, "up", kind, 256 * (1 + gated), 128)
+    declare(case, "down", kind, 32, 256)
+    wide = net.linear(given_rows(case, "x", case.noise(5, 128), rows), "up")
+    out = keep(case, net.linear(net.swiglu(wide) if gated else wide, "down"))
+    fusion.fuse(case.graph)
+    return out
+
+
+@pytest.mark.slow(but=["emulated-nvfp4-True"])
+@pytest.mark.gpu_tier("gpu-bfloat16-nvfp4-True")
+@pytest.mark.parametrize(("kind", "gated"), [("nvfp4", True), ("mxfp8", True), ("fp8 rows", False)])
+@pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
+def test_a_matmul_that_orders_the_next_ones_inputs_changes_no_bit(backend, monkeypatch, kind, gated):
+    results = []
+    for rows in (64, 8):
+        case = with_tile(backend, monkeypatch, kind, 16, 128, MatmulTile(64, 64, 128, 4, 4))
+        out = two_matmuls(case, kind, rows, gated)
+        assert torch.equal(case.check()(out)[:5], case.run_torch()(out)[:5])
+        results.append(case.check(kernels_only=True)(out)[:5])
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize(
+    ("kind", "rows", "targets", "run"),
+    [
+        ("nvfp4", 4096, ["sm_90"], 32),
+        ("mxfp8", 4096, ["sm_90"], 16),
+        ("nvfp4", 4096, ["sm_89", "sm_90"], None),
+        ("nvfp4", 8, ["sm_90"], None),
+        ("plain", 4096, ["sm_90"], None),
+        (INTEGERS[0], 4096, ["sm_90"], None),
+    ],
+)
+def test_inputs_come_ordered_only_where_every_target_wants_them_so(kind, rows, targets, run):
+    case = Case(("gpu", "bfloat16"))
+    two_matmuls(case, kind, rows, gated=True)
+    up, down = finish("case", case.graph, {target: {} for target in targets}).ops
+    assert up.attributes.get("out_run") == down.attributes.get("x_run") == run
+    assert not (run and "ordered" in down.workspace)
 
 
 @pytest.mark.gpu

@@ -63,7 +63,7 @@ def launch_matmul(
 ) -> None:
     """Launches the template that is named after the op. Before the PDL wait, it reads `early` and its weight.
 
-    A tall tile of a quantized weight gets a launch before it that orders its inputs, or rounds them.
+    A tall tile of a quantized weight gets a launch before it that rounds its inputs, or orders any that need it.
     """
     dtype, layout, tall = site.buffers["x"].dtype, LAYOUTS[shape.layout], tile.rows >= TALL_ROWS
     wgmma = tall and dtype != "float32" and capability(site.target) // 10 in _WARP_GROUP_MMA
@@ -95,6 +95,8 @@ def launch_matmul(
         site.reserve("ordered", (gathered, shape.inputs), dtype)
         grid_of_rows = [gathered, blocks(shape.inputs, _GATHER_COLUMNS)]
         site.launch("gather_inputs", grid_of_rows, constants, block=_GATHER_COLUMNS, copies=gathered // shape.rows)
+    elif site.attribute("x_run"):
+        assert by_warpgroups
     elif tall and floats:
         steps = blocks(shape.inputs, SCALED_DEPTH)
         constants["ordered_columns"] = steps * SCALED_DEPTH
@@ -167,7 +169,7 @@ def _step_constants(shape: Matmul, tile: MatmulTile, regrouped: int) -> Constant
         groups = outer * depth // 16 // regrouped
         constants[f"{name}_regrouped"] = (groups, regrouped, 8, 2) if regrouped > 1 else None
         constants[f"{name}_shape"] = (outer, depth)
-    per_word, run = 4 * layout.item_columns, 16 * layout.item_columns  # a thread's run is four words
+    per_word, run = 4 * layout.item_columns, layout.run
     segments, piece_words = depth // (4 * _SHARE), min(_LINE_WORDS, depth // per_word)
     pieces = depth // per_word // piece_words
     return constants | {
