@@ -32,7 +32,7 @@ def finish_norm(site: Site, shape: Matmul, tile: MatmulTile) -> Constants:
     constants["sums_meanwhile"] = shape.pipelines(tile) and per_thread > _HELD_SQUARES
     if groups > 1 and (tile.rows > _SHORT_ROWS or crowded):
         site.reserve("totals", (rows,), "float32")
-        site.launch("sum_squares", [rows // _SUM_ROWS], constants, tile_rows=_SUM_ROWS)
+        site.launch("sum_squares", [rows // _SUM_ROWS], constants, spread=True, tile_rows=_SUM_ROWS)
     return constants
 
 
