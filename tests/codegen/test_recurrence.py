@@ -214,6 +214,24 @@ def test_the_scan_of_whole_heads_on_repeated_keys_and_after_strong_decay(backend
     assert stack.case.check()(stack.state)[0].isfinite().all()
 
 
+@pytest.mark.slow(but=["emulated-128-100000.0", "emulated-16-1e-05"])
+@pytest.mark.parametrize("scale", [1e-5, 1e-2, 1e5])
+@pytest.mark.parametrize("size", [16, 128])
+@pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
+def test_a_prompt_takes_values_beyond_the_range_of_float16(backend, size, scale):
+    """Tiny values lose bits, but only where the norm's eps keeps their outputs tiny too."""
+    stack = Stack(backend, DeltaShape(1, 1, size, size, 4, "silu"), slots=1)
+    stack.projected[0][..., 2 * size : 3 * size] *= scale
+    stack.step((prompt(128),), [(0, 0, 5, 5)])
+    stack.step((prompt(128),), [(0, 5, 100, 100)])
+    if scale > 1e-3:
+        assert stack.case.check()(stack.state)[0].abs().max() > scale / 2
+    else:
+        views = stack.case.check(kernels_only=True), stack.case.run_torch()
+        actual, expected = (view(stack.outputs[1][1])[:100].float() for view in views)
+        assert (actual - expected).square().mean().sqrt() < 2**-13  # of an ordinary output, which is about 1
+
+
 @pytest.mark.slow(but=["interpreter-shape3-1-True"])
 @pytest.mark.gpu_tier("gpu-bfloat16-shape0-2-True", "gpu-bfloat16-shape4-2-False")
 @pytest.mark.parametrize("checkpoints", [False, True])
