@@ -7,6 +7,8 @@ from recipec.ops.sampling.sampler import SCORE_CHUNK
 _GROUP = 32  # tokens that share one peak
 _CANDIDATE_GROUPS = 128  # the groups with the highest peaks, which hold the cut unless the distribution is flat
 _SHORT_LIST = 128  # scores
+_CUT_WARPS = 16
+_ROW_FIELDS = ("count", "rows", "request", "settings")
 
 
 @lowers(sampler.filter_logits)
@@ -20,7 +22,6 @@ def filter_logits(site: Site) -> None:
     site.launch(
         "score_tokens",
         [columns // SCORE_CHUNK, capacity],
-        early=["count", "rows", "request", "settings"],
         vocabulary=site["counts"][0],
         logit_columns=logit_columns,
         columns=columns,
@@ -32,8 +33,9 @@ def filter_logits(site: Site) -> None:
     site.launch(
         "find_cut",
         [capacity],
-        warps=8,
-        early=["count", "rows", "request", "settings"],
+        warps=_CUT_WARPS,
+        early=_ROW_FIELDS,
+        cut_threads=32 * _CUT_WARPS,
         columns=columns,
         group=_GROUP,
         candidate_groups=_CANDIDATE_GROUPS,
@@ -49,12 +51,13 @@ def draw(site: Site) -> None:
     chunks = columns // SCORE_CHUNK
     site.reserve("best_scores", (capacity, chunks), "float32")
     site.reserve("best_tokens", (capacity, chunks), "int32")
-    for template, grid, warps in (("draw_chunks", [chunks, capacity], 4), ("pick_token", [capacity], 1)):
+    launches = (("draw_chunks", [chunks, capacity], 4, ()), ("pick_token", [capacity], 1, _ROW_FIELDS))
+    for template, grid, warps, early in launches:
         site.launch(
             template,
             grid,
             warps=warps,
-            early=["count", "rows", "request", "settings"],
+            early=early,
             verifies=site.op.name == sampler.verify_drafts.__name__,
             columns=columns,
             chunk=SCORE_CHUNK,
