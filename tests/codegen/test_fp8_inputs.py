@@ -37,6 +37,7 @@ def gated_layer(case, kind, capacity, live, hidden, wide):
     declare(case, "up", kind, 2 * wide, hidden, unit_rows=wide)
     declare(case, "down", kind, hidden, wide, unit_rows=16)
     case.given("net.norm", 1 + case.noise(hidden, scale=0.2))
+    # FP8 tensor cores err by up to 5e-4 of a row's size, and the tolerance is of the buffer's, so rows are alike.
     x = given_rows(case, "x", case.noise(live, hidden) * 2.0 ** (torch.arange(live)[:, None] % 7 - 3), capacity)
     x = net.add(x, net.linear(x, "o"))
     out = keep(case, net.linear(net.swiglu(net.linear(net.rms_norm(x, "norm", 1e-5), "up")), "down"))
