@@ -51,9 +51,10 @@ def mix(net: Blocks, residual: Buffer, shape: HyperconnectionShape, eps: float) 
     down, up = map(net.weight, ("down", "up"))
     assert up.shape == (columns, shape.rank), f"{up.name} does not suit {shape}"
     assert down.shape[0] - shape.rank in (0, streams), f"{down.name} does not suit {shape}"
-    normed = norm_streams(net, residual, "norm", shape, eps)
     gains = net.scratch("gains", streams, "float32") if down.shape[0] > shape.rank else None
-    return Mixed(net.apply(own.mix_streams, "mix", columns // streams, x=normed, down=down, up=up, gains=gains), gains)
+    weights = {"weight": net.weight("norm"), "down": down, "up": up}
+    x = net.apply(own.norm_and_mix_streams, "mix", columns // streams, x=residual, **weights, next_gains=gains, eps=eps)
+    return Mixed(x, gains)
 
 
 def collapse_weights(tables: Tables, stem: str, norm: str, shape: MhcShape) -> WeightTable:

@@ -58,6 +58,7 @@ class _Fusion:
             "rms_norm": self.fold_norm,
             "join_rows": self.fold_into_join,
             "norm_streams": self.join_injection,
+            "norm_and_mix_streams": self.join_injection,
             "collapse_streams": self.join_injection,
         }
         for index in list(self.ops):

@@ -114,6 +114,27 @@ def mix_streams(x: In, down: In, up: In, count: In, out: Out, gains: MaybeOut = 
 
 
 @op
+def norm_and_mix_streams(
+    x: In,
+    weight: In,
+    down: In,
+    up: In,
+    count: In,
+    out: Out,
+    next_gains: MaybeOut = None,
+    update: MaybeIn = None,
+    gains: MaybeIn = None,
+    injected: MaybeOut = None,
+    *,
+    eps: float,
+) -> None:
+    """`norm_streams`, whose result is rounded, and then `mix_streams`, whose gains are the `next_gains`."""
+    normed = torch.empty_like(x)
+    norm_streams(x, weight, count, normed, update, gains, injected, streams=x.shape[1] // out.shape[1], eps=eps)
+    mix_streams(normed, down, up, count, out, next_gains)
+
+
+@op
 def collapse_streams(
     x: In,
     weight: In,

@@ -15,7 +15,7 @@ from recipec.compiler.layers.hyperconnections import HyperconnectionShape, MhcSh
 from recipec.compiler.passes import fusion
 from recipec.compiler.passes.programs import finish
 from recipec.schema import records
-from tests.support.kernels.rig import Case, assert_agree, needs_gpu
+from tests.support.kernels.rig import BFLOAT16_BACKENDS, Case, assert_agree, needs_gpu
 from tests.support.kernels.rows import given_rows, keep, rows_at
 
 EPS = 1e-6
@@ -102,6 +102,27 @@ def test_mixers_match_transformers(backend, capacity, live, hidden, shape, fused
         assert_agree(result[:live, -hidden:], final(residual), "float32", "the final mix")
 
 
+@pytest.mark.slow(but=["emulated-4-3-40", "emulated-16-9-160"])
+@pytest.mark.parametrize("hidden", [40, 160])
+@pytest.mark.parametrize(("capacity", "live"), [(1, 1), (4, 3), (16, 9)])
+@pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
+def test_mixers_for_few_rows(backend, capacity, live, hidden):
+    """They have no float32 form. A stream of 160 has a rest."""
+    case, _, _, out = two_mixers(backend, capacity, live, hidden, HyperconnectionShape(3, 72), fused=True)
+    assert case.check()(out)[live:].isnan().all()
+
+
+@pytest.mark.gpu
+@pytest.mark.gpu_tier("160")
+@pytest.mark.parametrize("hidden", [160, 2560, 4096])
+def test_a_mixer_gives_a_row_the_same_bits_among_few_and_many(hidden):
+    rows = []
+    for capacity in (1, 16, 64):
+        case, _, _, out = two_mixers(("gpu", "bfloat16"), capacity, 1, hidden, HyperconnectionShape(4, 72), fused=True)
+        rows.append(case.check(kernels_only=True)(out)[0])
+    assert all(torch.equal(row, rows[0]) for row in rows)
+
+
 @pytest.mark.gpu_tier("gpu-bfloat16-40-18-136-3")
 @pytest.mark.parametrize(
     ("capacity", "live", "hidden", "count"),
@@ -186,12 +207,26 @@ def test_a_join_takes_in_the_norms_before_it(backend, normed):
     assert_agree(case.check()(out)[:3], torch.cat(expected, 1), case.dtype, "the joined rows")
 
 
-@pytest.mark.parametrize(("seam", "launches"), [(False, 7), (True, 8)])
+@pytest.mark.parametrize(("seam", "launches"), [(False, 5), (True, 6)])
 def test_an_injection_joins_the_next_norm_except_at_a_seam(seam, launches):
-    case, *_ = two_mixers(("cpu", "bfloat16"), 8, 8, 64, TINY, fused=True, seam=seam)
+    case, *_ = two_mixers(("cpu", "bfloat16"), 1, 1, 64, TINY, fused=True, seam=seam)
     program = finish("case", case.graph, {"sm_90": {}})
     assert len(program.launches["sm_90"]) == launches
     assert all(launch.dependent for launch in program.launches["sm_90"][1:])
+
+
+def test_a_lone_norm_gives_each_stream_its_own_mean(backend):
+    case = Case(backend)
+    net, values, weight = (
+        blocks_of(case, 4, 3),
+        case.noise(3, 4, 40) * torch.logspace(-1, 1, 4)[:, None],
+        case.noise(160),
+    )
+    case.given("net.norm", weight, dtype="float32")
+    residual = given_rows(case, "residual", values.flatten(1), 4)
+    out = keep(case, hyperconnections.norm_streams(net, residual, "norm", TINY, EPS))
+    expected = torch.rms_norm(values, (40,), eps=EPS).flatten(1) * weight
+    assert_agree(case.check()(out)[:3], expected, case.dtype, "the normed streams")
 
 
 def test_a_final_mixer_over_other_rows_keeps_its_own_norm():

@@ -35,7 +35,7 @@ WINDOWS = ops_of("windows") | {"score_blocks"}
 # The interpreter is slow, and other tests cover these at many shapes.
 HEAVY = {"linear", "embed", "rms_norm"} | ops_of("dense") | HYBRID | WINDOWS
 
-QWEN = ops_of("ngrams") | {"rope_angles", "rope_store", "compress_keys", "mix_streams", "norm_streams", "split_streams"}
+QWEN = ops_of("ngrams") | {"rope_angles", "rope_store", "compress_keys", "norm_and_mix_streams", "split_streams"}
 GLM = {"linear_by_head", "store_latents", "pool_keys", "collapse_streams", "average_streams", "join_rows"}
 DENSE = {"attention", "rope_attention", "fill_bytes"}
 MTP = HYBRID | {"keep_boundary"}
@@ -44,13 +44,14 @@ DEEPSEEK |= {"linear_pair", "spread_rows", "collapse_streams", "inject", "averag
 ABSENT = {
     "copy": MTP | WINDOWS | {"add", "continue_copy", "draw_drafts", "settle_drafter", "fill"},
     "draft_model": MTP | WINDOWS | {"add", "copy_drafts", "rope_store", "rope_attention"},
-    "mtp": GLM | WINDOWS | {"copy_drafts", "settle_drafter", "fill", *DENSE},
+    "mtp": GLM | WINDOWS | {"copy_drafts", "settle_drafter", "fill", "attention", "rope_attention"},
     "glm": QWEN | WINDOWS | {"copy_drafts", "settle_drafter", "fill", *DENSE, "add"},
     "dspark": MTP - DEEPSEEK | {"copy_drafts", "settle_drafter", "fill", *DENSE, "rope_store", "add"},
 }
 # See the test file of each op's module and, for those that are fused away, test_layers.py.
 ELSEWHERE = ops_of("cache", "chain", "dflash2", "packing", "ranks", "standalone", "vision")
 ELSEWHERE |= {"sum_experts", "swiglu", "geglu", "add_normed", "rope_queries"}
+ELSEWHERE |= {"norm_streams", "mix_streams"}  # only older bundles have the latter
 
 
 class CheckingDevice(CpuDevice):

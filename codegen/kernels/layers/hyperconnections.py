@@ -1,7 +1,8 @@
-"""Lowerings of the hyperconnections. A small round takes three launches for each: the norm and two matmuls.
+"""Lowerings of the hyperconnections. A small round takes two launches for each: two matmuls, the first with the norm.
 
 The down matmul is too thin to fill a GPU, so its inner dimension is cut into pieces, by the weight's shape alone.
-A piece has one accumulator; neighbouring pieces are added in order to make a part, and then so are the parts.
+A stream is a bulk and a rest, both powers of two, and a piece is a share of each, with one accumulator.
+A stream's pieces are added in order to make a part, and then so are the parts.
 The kernels for few rows and for many both keep that order, so they give a row equal bits.
 """
 
@@ -13,7 +14,7 @@ from recipec.codegen.kernels.layers.elementwise import COLUMN_BLOCK, norm_warps
 from recipec.codegen.site import Site, blocks, lowers
 from recipec.ops.layers import hyperconnections as ops
 from recipec.schema.buffers import ITEM_BYTES
-from recipec.schema.targets import SHARED_KIB
+from recipec.schema.targets import MULTIPROCESSORS, SHARED_KIB
 
 
 @dataclass(frozen=True)
@@ -24,21 +25,21 @@ class _Tile:
     stages: int = 1
 
 
-# These fix the order of the sums. Every block of the up matmul reads all the parts, so they are few.
-_FEWEST_PARTS = 4
-_PIECES = 8  # to a part
-_LONGEST_PIECE = 256
+_PIECES = 8  # to a stream
 _DEPTH = 64  # of one step along a piece, or along the rank
 
 _FEW_ROWS = 32
-_SELF_SUMMED_ROWS = 8  # past these, a launch that sums the parts once is quicker than every block doing so
+_SELF_NORMED_ROWS = 2  # past these, a launch that norms the streams once is quicker than every block doing so
+_SELF_SUMMED_ROWS = 8  # and past these, one that sums the parts
 _EAGER_ROWS = 8  # up to here, a launch that waits on a multiprocessor is in nobody's way
 _HELD_BYTES = 80 * 1024  # of weights, at most, that a block for few rows holds while it waits
-_FEW_DOWN = _Tile(8, 16, warps=_PIECES)
+_FEW_DOWN = _Tile(8, 16, warps=_PIECES)  # or half as many columns, if they are too long to hold
 _FEW_UP = _Tile(8, 32, warps=2)
-_HOLDING_REGISTERS = 128  # given no limit, ptxas saves registers by loading a block's held weights one after the other
+# Given no limit, ptxas saves registers by loading a block's held weights one after the other.
+_HOLDING_REGISTERS = {"mix_down_few": 192, "mix_up": 128}
 _TALL_ROWS = 1024  # from here on, tall tiles fill the GPU
 _SHORT_DOWN, _TALL_DOWN = _Tile(64, 64, warps=4, stages=4), _Tile(128, 128, warps=8, stages=4)
+_THIN_DOWNS = [_Tile(64, columns, warps=4, stages=8) for columns in (16, 32, 64)]  # for one block to a multiprocessor
 _SHORT_UP, _TALL_UP = _Tile(64, 64, warps=4, stages=3), _Tile(128, 128, warps=8, stages=3)
 _FLOAT32_TILE = _Tile(64, 64, warps=8, stages=1)  # for comparisons, not for speed
 _LINE_ELEMENTS = 2048  # in a block of whole streams, unless one stream is longer
@@ -103,19 +104,22 @@ def launch_by_stream(
     )
 
 
-@lowers(ops.mix_streams)
+@lowers(ops.norm_and_mix_streams)
 def mix_streams(site: Site) -> None:
     (capacity, hidden), (outputs, inputs), rank = site["out"], site["down"], site["up"][1]
     dtype, stream_count = site.buffers["down"].dtype, inputs // hidden
-    piece = min(_LONGEST_PIECE, power_of_two(blocks(inputs, _FEWEST_PARTS * _PIECES)))
-    depth = _step(piece)
-    steps = blocks(piece, depth)
-    part = _PIECES * steps * depth
-    splits, part_columns = blocks(inputs, part), 16 * blocks(outputs, 16)
-    held = max(_FEW_DOWN.columns * part, _FEW_UP.columns * rank) * ITEM_BYTES[dtype]
-    few = capacity <= _FEW_ROWS and held <= _HELD_BYTES
-    eager = few and capacity <= _EAGER_ROWS
-    down, up = _few_row_tiles(capacity) if few else _many_row_tiles(site, capacity)
+    bulk = max(16 * _PIECES, power_of_two(hidden + 1) // 2)
+    depth = _step(bulk // _PIECES)
+    rest = max(depth * _PIECES, power_of_two(hidden - bulk)) if hidden > bulk else 0
+    down, up = _few_row_tiles(capacity, (bulk + rest) * ITEM_BYTES[dtype])
+    held = max(down.columns * (bulk + rest), up.columns * rank) * ITEM_BYTES[dtype]
+    few = dtype == "bfloat16" and capacity <= _FEW_ROWS and held <= _HELD_BYTES
+    eager, norms = few and capacity <= _EAGER_ROWS, few and capacity <= _SELF_NORMED_ROWS
+    down, up = (down, up) if few else _many_row_tiles(site, capacity, stream_count)
+    part_columns = 16 * blocks(outputs, 16)
+    # Weights that are fetched early delay the launch before, the more so the less evenly multiprocessors share them.
+    even_share = blocks(outputs, MULTIPROCESSORS[site.target] // stream_count)
+    own_columns = min(down.columns, even_share) if few else down.columns
     up = replace(up, columns=max(up.columns, power_of_two(stream_count)))
 
     def launch(template: str, grid: list[int], tile: _Tile, early: list[str], **constants: Constant) -> None:
@@ -126,7 +130,7 @@ def mix_streams(site: Site) -> None:
             warps=tile.warps,
             stages=tile.stages,
             contract=False,
-            registers=_HOLDING_REGISTERS if few and early else None,
+            registers=_HOLDING_REGISTERS.get(template) if few else None,
             spread=eager or (few and template == "mix_up"),
             eager=eager,
             early=["count", *early] if few else ["count"],
@@ -134,24 +138,28 @@ def mix_streams(site: Site) -> None:
             streams=stream_count,
             hidden=hidden,
             rank=rank,
-            splits=splits,
             part_columns=part_columns,
             tile_rows=tile.rows,
             tile_columns=tile.columns,
         )
 
-    site.reserve("parts", (capacity, splits, part_columns), "float32")
+    site.reserve("normed", site["x"], site.buffers["x"].dtype)
+    site.reserve("parts", (capacity, stream_count, part_columns), "float32")
+    if not norms:
+        launch_by_stream(site, "norm_streams", stream_count, ["weight"], capacity <= _EAGER_ROWS)
     launch(
         "mix_down_few" if few else "mix_down_many",
-        [blocks(outputs, down.columns), splits, 1 if few else blocks(capacity, down.rows)],
+        [blocks(outputs, own_columns), stream_count, 1 if few else blocks(capacity, down.rows)],
         down,
-        early=["down"],
+        early=["down", "weight"],
+        eps=site.attribute("eps"),
+        norms=norms,
+        own_columns=own_columns,
         outputs=outputs,
-        inputs=inputs,
         pieces=_PIECES,
-        steps=steps,
+        bulk=bulk,
+        rest=rest,
         depth=depth,
-        ragged=inputs % part > 0,
     )
     if not few or capacity > _SELF_SUMMED_ROWS:
         site.reserve("low", (capacity, rank), dtype)
@@ -164,15 +172,18 @@ def _step(length: int) -> int:
     return min(_DEPTH, max(16, power_of_two(length)))
 
 
-def _few_row_tiles(capacity: int) -> tuple[_Tile, _Tile]:
-    rows = power_of_two(capacity)
-    return replace(_FEW_DOWN, rows=min(_FEW_DOWN.rows, rows)), replace(_FEW_UP, rows=rows)
+def _few_row_tiles(capacity: int, stream_bytes: int) -> tuple[_Tile, _Tile]:
+    rows, columns = power_of_two(capacity), _FEW_DOWN.columns // (1 + (_FEW_DOWN.columns * stream_bytes > _HELD_BYTES))
+    return replace(_FEW_DOWN, rows=min(_FEW_DOWN.rows, rows), columns=columns), replace(_FEW_UP, rows=rows)
 
 
-def _many_row_tiles(site: Site, capacity: int) -> tuple[_Tile, _Tile]:
+def _many_row_tiles(site: Site, capacity: int, stream_count: int) -> tuple[_Tile, _Tile]:
     if site.buffers["down"].dtype == "float32":
         return _FLOAT32_TILE, _FLOAT32_TILE
     down, up = (_TALL_DOWN, _TALL_UP) if capacity >= _TALL_ROWS else (_SHORT_DOWN, _SHORT_UP)
+    room = MULTIPROCESSORS[site.target] // stream_count
+    fitting = (own for own in _THIN_DOWNS if blocks(site["down"][0], own.columns) * blocks(capacity, own.rows) <= room)
+    down = next(fitting, down)
     stages = SHARED_KIB[site.target] * 1024 // ((down.rows + down.columns) * _DEPTH * ITEM_BYTES["bfloat16"])
     return replace(down, stages=min(down.stages, stages)), up
 
