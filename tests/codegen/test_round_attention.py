@@ -1,5 +1,7 @@
 """A round's attention in one launch, which is in Gluon and in bfloat16."""
 
+import re
+
 import pytest
 import torch
 
@@ -7,7 +9,9 @@ from recipec.codegen.kernels.attention import dense
 from recipec.codegen.tuning import attention_tiles
 from recipec.compiler.ir.rows import Lanes
 from recipec.compiler.layers.attention import AttentionShape
+from recipec.compiler.layers.selection import SelectorShape
 from recipec.compiler.passes.attention_fusion import fuse_attention
+from recipec.compiler.passes.programs import finish
 from tests.support.kernels.attending import Layer
 from tests.support.kernels.rig import BFLOAT16_BACKENDS, Case
 
@@ -50,9 +54,9 @@ def test_a_block_that_takes_kv_splits_in_turn_covers_them_all(backend, monkeypat
     test_kernels(backend, "round")
 
 
-def outputs_of(backend, fp8, cuts, fused=True, broken=None):
+def outputs_of(backend, fp8, cuts, fused=True, broken=None, selector=None):
     """Of 13 rows that cross into a new page, which come in rounds of these (rows, width)."""
-    layer = Layer(Case(backend), AttentionShape(3, 1, 128, gated=True), 64, lanes=1, context=256, fp8=fp8)
+    layer = Layer(Case(backend), AttentionShape(3, 1, 128, gated=True), 64, 1, 256, selector, fp8=fp8)
     layer.invent_history([122])
     x, done, outputs = layer.case.noise(13, layer.columns), 0, []
     if broken:
@@ -63,7 +67,7 @@ def outputs_of(backend, fp8, cuts, fused=True, broken=None):
     if not fused:  # as beside a prefill chunk, where `rope_store` has a second reader
         layer.case.graph.ops += [op for op in layer.case.graph.ops if op.name == "attention"]
     fuse_attention(layer.case.graph)
-    assert any(op.name == "rope_attention" for op in layer.case.graph.ops) == fused
+    assert any(op.name == "rope_attention" for op in layer.case.graph.ops) == (fused and not selector)
     view = layer.case.check(kernels_only=True)
     return torch.cat([view(out)[:rows] for out, rows in outputs])
 
@@ -76,6 +80,28 @@ def test_a_row_has_the_same_bits_at_every_width_and_wherever_it_is_rotated(backe
     whole = outputs_of(backend, fp8, [(13, 16)])
     assert torch.equal(whole, outputs_of(backend, fp8, [(1, 1), (1, 1), (8, 8), (1, 1), (2, 8)]))
     assert torch.equal(whole, outputs_of(backend, fp8, [(13, 16)], fused=False))
+
+
+@pytest.mark.slow
+@pytest.mark.gpu_tier("gpu-bfloat16")
+@pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
+def test_a_row_of_sparse_attention_has_the_same_bits_at_every_width(backend):
+    cuts, selector = ([(13, 16)], [(1, 1), (8, 8), (4, 8)]), SelectorShape(2, 128, group=4, budget=20)
+    assert torch.equal(*(outputs_of(backend, False, own, selector=selector) for own in cuts))
+
+
+@pytest.mark.parametrize("width", [1, 16])
+def test_one_warp_adds_all_of_a_heads_kv_splits(monkeypatch, width):
+    """Warps would add their parts in an order that follows the block's shape, which follows the width."""
+    monkeypatch.undo()
+    layer, sources = Layer(Case(("gpu", "bfloat16")), AttentionShape(16, 2, 128), 128, 1, 65536), {"sm_90": {}}
+    layer.step((Lanes(1, width),), [(0, layer.case.noise(1, layer.columns))])
+    fuse_attention(layer.case.graph)
+    finish("case", layer.case.graph, sources)
+    [text] = (source.text for source in sources["sm_90"].values() if source.symbol == "attend_round")
+    [splits] = re.findall(r"split = gl.arange\(0, (\d+), gl.SliceLayout\(0, SHARES", text)
+    [to_a_thread] = re.findall(r"SHARES = gl.constexpr\(gl.BlockedLayout\(\[1, (\d+)\], \[1, 32\]", text)
+    assert int(splits) == 32 * int(to_a_thread) > 32
 
 
 @pytest.mark.slow
