@@ -47,12 +47,17 @@ def _read(path: Path) -> Table:
 
 
 def _is_tile(fields: object) -> bool:
-    """Its sizes and warps are powers of two; then come its stages, its prefetch and perhaps its spread."""
+    """Its sizes and warps are powers of two, though columns and warps may both be three times one.
+
+    Then come its stages, its prefetch and perhaps its spread.
+    """
     if not isinstance(fields, list) or len(fields) not in (6, 7):
         return False
     if any(type(field) is not int or field < 0 for field in fields):
         return False
-    return all(field.bit_count() == 1 for field in fields[:4]) and fields[4] > 0
+    rows, columns, depth, warps, stages = fields[:5]
+    factor = 3 if columns % 3 == warps % 3 == 0 else 1
+    return all(size.bit_count() == 1 for size in (rows, columns // factor, depth, warps // factor)) and stages > 0
 
 
 def _order(key: str) -> tuple[str, list[str]]:

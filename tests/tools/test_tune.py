@@ -1,7 +1,8 @@
 """The search, and what compile makes of its results. Without a GPU, the GPU's clock is scripted."""
 
+import itertools
 import json
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import pytest
 
@@ -9,6 +10,7 @@ import recipec
 from recipec.codegen.build import compile_all
 from recipec.codegen.tuning import tiles
 from recipec.codegen.tuning.matmuls import Matmul
+from recipec.codegen.tuning.tuned_tiles import read_tiles, save_tiles
 from recipec.compiler.emit.fingerprint import fingerprint
 from recipec.compiler.passes.programs import finish
 from recipec.compiler.recipe.sources import shipped_recipes
@@ -17,6 +19,7 @@ from recipec.runtime.devices import local_target
 from recipec.runtime.devices.cpu import CpuDevice
 from recipec.runtime.messages import Sampling
 from recipec.schema.manifest import CudaTarget
+from recipec.schema.targets import SHARED_KIB
 from recipec.tools.tune import layers
 from recipec.tools.tune.session import tune_recipe
 from tests.support import commands
@@ -110,6 +113,15 @@ def test_attention_compiles_over_a_ring_that_is_longer_than_the_context(monkeypa
     over_rings = [own for own in sources["sm_90"].values() if "att" in own.symbol and "layer" in dict(own.signature)]
     [made] = compile_all([("sm_90", own) for own in over_rings], lambda done, total: None)
     assert made["cubin"]
+
+
+@pytest.mark.parametrize("target", SHARED_KIB)
+def test_every_default_tile_can_be_saved_and_read(target):
+    sizes = itertools.product((1, 8, 16, 32, 512), range(2048, 40_000, 1024), ("plain", "mxfp8", "nvfp4/interleaved"))
+    matmuls = [Matmul(rows, outputs, 5120, layout) for rows, outputs, layout in sizes]
+    defaults = {own.key: list(astuple(tiles.matmul_tile(target, "bfloat16", own))) for own in matmuls}
+    save_tiles(target, defaults)
+    assert read_tiles(target) == defaults
 
 
 @pytest.mark.parametrize("text", ["{", "[]", '{"16x8x8": [16, 24, 16, 2, 3, 0]}'])
