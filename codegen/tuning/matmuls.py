@@ -147,7 +147,10 @@ class Matmul:
         if self.by_warpgroups(tile, target):
             return tile.stages > 1 and self.ring_bytes(tile) + RING_MARGIN <= SHARED_KIB[target] * 1024
         if self.pipelines(tile):
-            return tile.stages * self.stage_bytes(tile) + 2 * EPILOGUE_BYTES <= SHARED_KIB[target] * 1024
+            # To change a layout, Triton passes the tile's float32 sums through shared memory, or four for each thread.
+            passed = 4 * max(tile.rows * power_of_two(tile.columns), 4 * 32 * power_of_two(tile.warps))
+            epilogue = EPILOGUE_BYTES + max(EPILOGUE_BYTES, passed)
+            return tile.stages * self.stage_bytes(tile) + epilogue <= SHARED_KIB[target] * 1024
         return (tile.stages - (tile.rows < TALL_ROWS)) * self.stage_bytes(tile) <= SHARED_KIB[target] * 1024
 
     def suits(self, tile: MatmulTile) -> bool:
