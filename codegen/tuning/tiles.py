@@ -134,7 +134,7 @@ def _pipelined_choices(matmul: Matmul, rows: int, sms: int) -> tuple[list[Matmul
         deep = shallow
     choices = list(deep)
     first, deeper = deep[0], 2 * deep[0].depth
-    if slices > 1 and rows >= 8 and 32 * sms < matmul.outputs <= 48 * sms:
+    if slices > 1 and rows >= max(8, matmul.rows) and 32 * sms < matmul.outputs <= 48 * sms:
         # Three warps to a slice give a multiprocessor one block, so that it reads x once.
         choices = [replace(first, columns=48, warps=3 * slices, stages=count) for count in (4, 3, 2)] + choices
     elif is_dense and matmul.quantized and wanted_stages(first.depth) > most and matmul.inputs > 4 * slices * deeper:

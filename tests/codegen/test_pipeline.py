@@ -30,7 +30,7 @@ def multiplied(backend, monkeypatch, kind, outputs, inputs, tile):
         pytest.param(20, 896, MatmulTile(1, 16, 256, warps=1, stages=2), id="ragged"),
         pytest.param(64, 896, MatmulTile(16, 64, 256, warps=2, stages=3), id="two fragments each way"),
         pytest.param(32, 2560, MatmulTile(4, 32, 256, warps=8, stages=2), id="slices with ragged steps"),
-        pytest.param(112, 2560, MatmulTile(16, 48, 256, warps=12, stages=2), id="slices with idle warps"),
+        pytest.param(112, 2560, MatmulTile(16, 48, 128, warps=12, stages=2), id="slices with idle warps"),
         pytest.param(112, 512, MatmulTile(32, 96, 256, warps=3, stages=2), id="an idle warp and 32 rows"),
         pytest.param(32, 640, MatmulTile(32, 32, 128, warps=2, stages=4), id="shallow"),
         pytest.param(64, 384, MatmulTile(2, 64, 512, warps=4, stages=4), id="one step, and little of x"),
