@@ -128,10 +128,13 @@ def round_tile(
     """For a round in one launch, in which each lane has `pairs` for each key head."""
     rows, page, sms = 8 if pairs <= 8 else 16, _page_bytes(head_size, fp8), MULTIPROCESSORS[target]
     blocks, shared = -(-pairs // rows) * lanes * kv_heads * kv_splits, SHARED_KIB[target] * 1024
+    registers = 255 if page > _SMALL_PAGE else 128 if rows * head_size <= 1024 else 168
+    if fp8 and page == _SMALL_PAGE and blocks <= sms:
+        # Decoding such pages takes most of a multiprocessor's time, so each block leaves no room for a second.
+        return RoundTile(rows, max(4, shared // page), registers)
     if target == "sm_90" and page <= _SMALL_PAGE and blocks + mergers <= 2 * sms:
         # These fit beside the matmul before them, and so have their first page when it ends.
         return RoundTile(rows, 3 if page == _SMALL_PAGE else 4, _REGISTERS_OF_TWO, claims_registers=True)
-    registers = 255 if page > _SMALL_PAGE else 128 if rows * head_size <= 1024 else 168
     if _groups_splits(blocks, lanes, kv_splits):
         return RoundTile(rows, 2, registers if rows * head_size <= 2048 else 255, splits_per_block=_SPLITS_PER_BLOCK)
     # A second page must not keep any block from starting. Many blocks hide each other's waits without one.

@@ -12,6 +12,8 @@ from recipec.compiler.layers.attention import AttentionShape
 from recipec.compiler.layers.selection import SelectorShape
 from recipec.compiler.passes.attention_fusion import fuse_attention
 from recipec.compiler.passes.programs import finish
+from recipec.schema.buffers import PAGE_TOKENS
+from recipec.schema.targets import SHARED_KIB
 from tests.support.kernels.attending import Layer
 from tests.support.kernels.rig import BFLOAT16_BACKENDS, Case
 
@@ -22,6 +24,7 @@ CASES = {
     "shifted": (AttentionShape(2, 2, 64), {"shift": 1}, 2, [(0, 2), (63, 2)]),
     "ring": (AttentionShape(2, 1, 64, window=100, sinks=True, cap=2.0), {"ring": True}, 8, [(378, 8), (2, 1)]),
     "fp8": (AttentionShape(2, 1, 256, gated=True), {"fp8": True}, 4, [(126, 4)]),
+    "fp8-long": (AttentionShape(2, 1, 256, gated=True), {"fp8": True}, 1, [(1400, 1)]),
     "fp8-step": (AttentionShape(2, 2, 64, window=70, value_norm=True), {"fp8": True, "ring": True}, 1, [(400, 1)]),
 }
 
@@ -35,7 +38,7 @@ def few_splits(monkeypatch):
 
 
 @pytest.mark.slow(but=["emulated-step", "emulated-fp8"])
-@pytest.mark.gpu_tier("gpu-bfloat16-round", "gpu-bfloat16-ring")
+@pytest.mark.gpu_tier("gpu-bfloat16-round", "gpu-bfloat16-ring", "gpu-bfloat16-fp8-long")
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("backend", BFLOAT16_BACKENDS)
 def test_kernels(backend, name):
@@ -112,3 +115,10 @@ def test_a_broken_value_spoils_no_row_before_it(backend, fp8):
     sound, broken = (outputs_of(backend, fp8, [(13, 16)], broken=row) for row in (None, 8))
     assert torch.equal(sound[:8], broken[:8])
     assert not broken[8:].isfinite().all(1).any()
+
+
+@pytest.mark.parametrize("target", SHARED_KIB)
+def test_a_step_over_wide_fp8_heads_has_a_multiprocessor_to_each_block(target):
+    tile = attention_tiles.round_tile(target, 256, True, pairs=6, lanes=1, kv_heads=1, kv_splits=8, mergers=6)
+    held = tile.planes * PAGE_TOKENS * 256 + 2 * tile.rows * 256  # bytes, with the queries
+    assert held < SHARED_KIB[target] * 1024 < 2 * held
