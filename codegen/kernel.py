@@ -65,6 +65,7 @@ class KernelSource:
     registers: int | None = None  # of a thread, at most
     wgmma: bool = True  # whether Triton may use it or tcgen05, which take the right operand from shared memory alone
     spread: bool = False  # see `schema.manifest.Kernel`
+    alone: bool = False  # a block asks for so much shared memory that a multiprocessor has no room for a second
     own_shared_bytes: int = 0  # that it lays out itself, after Triton's: see `threads.j2`
     lent_shared_bytes: int = 0  # at the start of those, which Triton may have too: the kernel never needs both at once
 
@@ -72,6 +73,7 @@ class KernelSource:
     def name(self) -> str:
         """Equal kernels get equal names, which is how they are deduplicated."""
         limit = [self.registers] * bool(self.registers) + ["mma.sync"] * (not self.wgmma) + ["spread"] * self.spread
+        limit += ["alone"] * self.alone
         identity = json.dumps([self.text, self.signature, self.warps, self.stages, self.contract, *limit])
         return f"{self.symbol}-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
 

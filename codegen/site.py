@@ -86,6 +86,7 @@ class Site:
         registers: int | None = None,
         wgmma: bool = True,
         spread: bool = False,
+        alone: bool = False,
         eager: bool = False,
         early: Sequence[str] = (),
         attributes: Sequence[str] = (),
@@ -111,8 +112,8 @@ class Site:
         constants |= {"pdl": has_pdl(self.target), "eager": eager}
         signature += [(name, "i32") for name in scalars]
         kernel = render(template, tuple(signature), warps, stages, contract, "triton", **constants)
-        if registers or not wgmma or spread:
-            kernel = replace(kernel, registers=registers, wgmma=wgmma, spread=spread)
+        if registers or not wgmma or spread or alone:
+            kernel = replace(kernel, registers=registers, wgmma=wgmma, spread=spread, alone=alone)
         arguments: list[str | int] = [*(buffer.name for buffer in self.buffers.values()), *scalars.values()]
         self._add(kernel, grid, arguments, early, eager)
 

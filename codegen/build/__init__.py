@@ -50,7 +50,7 @@ def build_kernels(
             source=f"kernels/{target}/{source.name}.{_SUFFIXES[source.language]}",
             cubin=f"kernels/{target}/{source.name}.cubin",
             threads=made["threads"],
-            shared_bytes=made["shared_bytes"],
+            shared_bytes=max(made["shared_bytes"], source.alone * SHARED_KIB[target] * 1024 // 2),
             parameters=len(source.signature),
             hidden_parameters=made["hidden_parameters"],
             spread=source.spread,
@@ -107,7 +107,8 @@ def triton_cuda_major(target: str) -> int:
 
 def _request(target: str, source: KernelSource) -> dict[str, Any]:
     fields = asdict(source) | {"capability": capability(target)}
-    del fields["spread"], fields["own_shared_bytes"], fields["lent_shared_bytes"]  # which change no cubin
+    for name in ("spread", "alone", "own_shared_bytes", "lent_shared_bytes"):  # which change no cubin
+        del fields[name]
     return fields
 
 

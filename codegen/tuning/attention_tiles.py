@@ -46,6 +46,7 @@ class RoundTile:
     planes: int  # that shared memory holds, each with the keys or the values of a page
     registers: int  # of a thread, at most
     claims_registers: bool = False  # all of those, in place of padded shared memory
+    alone: bool = False  # on its multiprocessor
     splits_per_block: int = 1
 
 
@@ -130,8 +131,7 @@ def round_tile(
     blocks, shared = -(-pairs // rows) * lanes * kv_heads * kv_splits, SHARED_KIB[target] * 1024
     registers = 255 if page > _SMALL_PAGE else 128 if rows * head_size <= 1024 else 168
     if fp8 and page == _SMALL_PAGE and blocks <= sms:
-        # Decoding such pages takes most of a multiprocessor's time, so each block leaves no room for a second.
-        return RoundTile(rows, max(4, shared // page), registers)
+        return RoundTile(rows, 4, registers, alone=True)  # decoding such pages takes most of a multiprocessor's time
     if target == "sm_90" and page <= _SMALL_PAGE and blocks + mergers <= 2 * sms:
         # These fit beside the matmul before them, and so have their first page when it ends.
         return RoundTile(rows, 3 if page == _SMALL_PAGE else 4, _REGISTERS_OF_TWO, claims_registers=True)

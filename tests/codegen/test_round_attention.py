@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from recipec.codegen.build import build_kernels
 from recipec.codegen.kernels.attention import dense
 from recipec.codegen.tuning import attention_tiles
 from recipec.compiler.ir.rows import Lanes
@@ -12,8 +13,6 @@ from recipec.compiler.layers.attention import AttentionShape
 from recipec.compiler.layers.selection import SelectorShape
 from recipec.compiler.passes.attention_fusion import fuse_attention
 from recipec.compiler.passes.programs import finish
-from recipec.schema.buffers import PAGE_TOKENS
-from recipec.schema.targets import SHARED_KIB
 from tests.support.kernels.attending import Layer
 from tests.support.kernels.rig import BFLOAT16_BACKENDS, Case
 
@@ -24,7 +23,8 @@ CASES = {
     "shifted": (AttentionShape(2, 2, 64), {"shift": 1}, 2, [(0, 2), (63, 2)]),
     "ring": (AttentionShape(2, 1, 64, window=100, sinks=True, cap=2.0), {"ring": True}, 8, [(378, 8), (2, 1)]),
     "fp8": (AttentionShape(2, 1, 256, gated=True), {"fp8": True}, 4, [(126, 4)]),
-    "fp8-long": (AttentionShape(2, 1, 256, gated=True), {"fp8": True}, 1, [(1400, 1)]),
+    # The new entry is in a split's first, second and third page.
+    "fp8-long": (AttentionShape(2, 1, 256, gated=True), {"fp8": True}, 1, [(70, 1), (200, 1), (600, 1)]),
     "fp8-step": (AttentionShape(2, 2, 64, window=70, value_norm=True), {"fp8": True, "ring": True}, 1, [(400, 1)]),
 }
 
@@ -117,8 +117,12 @@ def test_a_broken_value_spoils_no_row_before_it(backend, fp8):
     assert not broken[8:].isfinite().all(1).any()
 
 
-@pytest.mark.parametrize("target", SHARED_KIB)
-def test_a_step_over_wide_fp8_heads_has_a_multiprocessor_to_each_block(target):
-    tile = attention_tiles.round_tile(target, 256, True, pairs=6, lanes=1, kv_heads=1, kv_splits=8, mergers=6)
-    held = tile.planes * PAGE_TOKENS * 256 + 2 * tile.rows * 256  # bytes, with the queries
-    assert held < SHARED_KIB[target] * 1024 < 2 * held
+@pytest.mark.slow
+def test_a_step_over_wide_fp8_heads_has_a_multiprocessor_to_each_block():
+    layer, sources = Layer(Case(("gpu", "bfloat16")), AttentionShape(6, 1, 256), 64, 1, 1024, fp8=True), {"sm_90": {}}
+    layer.step((Lanes(1, 1),), [(0, layer.case.noise(1, layer.columns))])
+    fuse_attention(layer.case.graph)
+    finish("case", layer.case.graph, sources)
+    own = {name: source for name, source in sources["sm_90"].items() if source.symbol == "attend_round"}
+    [kernel] = build_kernels({"sm_90": own}, lambda done, total: None)[0]["sm_90"].kernels.values()
+    assert 2 * (kernel.shared_bytes + 1024) > 228 * 1024  # the driver adds 1 KiB to each block

@@ -45,6 +45,7 @@ def _attend_round(site: Site, splits: tiles.RoundSplits) -> None:
     merged_heads = tiles.merged_heads(heads, size, capacity)
     mergers = capacity * heads // merged_heads
     tile = tiles.round_tile(site.target, size, fp8, pairs, batch, kv_heads, splits.count, mergers)
+    assert tile.planes <= 4, "of the pages that are fetched early, only the first two can take new entries"
     row_tiles = blocks(pairs, tile.rows)
     early = ["lanes", "page_table", "count", "rows", *site.given("angles", "q_norm", "k_norm", "k_scale", "v_scale")]
     site.launch(
@@ -56,6 +57,7 @@ def _attend_round(site: Site, splits: tiles.RoundSplits) -> None:
         contract=False,
         registers=tile.registers,
         spread=not tile.claims_registers,
+        alone=tile.alone,
         early=[*early, "cache"] if "qkv" in site else early,  # otherwise the launch before it stores the new entries
         scalars={"batch": batch, "row_tiles": row_tiles} | dense.ring_scalars(site),
         attributes=["eps", "value_norm", "borrows"],
