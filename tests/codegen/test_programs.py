@@ -37,14 +37,14 @@ HEAVY = {"linear", "embed", "rms_norm"} | ops_of("dense") | HYBRID | WINDOWS
 
 QWEN = ops_of("ngrams") | {"rope_angles", "rope_store", "compress_keys", "norm_and_mix_streams", "split_streams"}
 GLM = {"linear_by_head", "store_latents", "pool_keys", "collapse_streams", "average_streams", "join_rows"}
-DENSE = {"attention", "rope_attention", "fill_bytes"}
+DENSE = {"attention", "rope_attention"}
 MTP = HYBRID | {"keep_boundary"}
 DEEPSEEK = WINDOWS | ops_of("ngrams", "moe") | {"score_groups", "choose_groups", "keep_boundary"}
 DEEPSEEK |= {"linear_pair", "spread_rows", "collapse_streams", "inject", "average_streams", "join_rows"}
 ABSENT = {
     "copy": MTP | WINDOWS | {"add", "continue_copy", "draw_drafts", "settle_drafter", "fill"},
     "draft_model": MTP | WINDOWS | {"add", "copy_drafts", "rope_store", "rope_attention"},
-    "mtp": GLM | WINDOWS | {"copy_drafts", "settle_drafter", "fill", "attention", "rope_attention"},
+    "mtp": GLM | WINDOWS | {"copy_drafts", "settle_drafter", "fill", *DENSE},
     "glm": QWEN | WINDOWS | {"copy_drafts", "settle_drafter", "fill", *DENSE, "add"},
     "dspark": MTP - DEEPSEEK | {"copy_drafts", "settle_drafter", "fill", *DENSE, "rope_store", "add"},
 }
