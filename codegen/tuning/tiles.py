@@ -104,10 +104,15 @@ def _pipelined_tile(matmul: Matmul, rows: int, target: str) -> MatmulTile:
     choices, last_resort = _pipelined_choices(matmul, rows, sms)
 
     def is_one_wave(tile: MatmulTile) -> bool:
-        share = -(-matmul.fragments() * 16 // (matmul.slices * tile.columns * sms))  # of the blocks
-        return matmul.fits(tile, target) and share * (tile.stages * matmul.stage_bytes(tile) + EPILOGUE_BYTES) <= room
+        block_bytes = tile.stages * matmul.stage_bytes(tile) + EPILOGUE_BYTES
+        return matmul.fits(tile, target) and _share(matmul, tile, sms) * block_bytes <= room
 
     return next(filter(is_one_wave, choices), last_resort)
+
+
+def _share(matmul: Matmul, tile: MatmulTile, sms: int) -> int:
+    """Of a pipelined matmul's blocks, to a multiprocessor."""
+    return -(-matmul.fragments() * 16 // (matmul.slices * tile.columns * sms))
 
 
 def _pipelined_choices(matmul: Matmul, rows: int, sms: int) -> tuple[list[MatmulTile], MatmulTile]:
@@ -156,7 +161,7 @@ def _expert_tile(matmul: Matmul, target: str) -> MatmulTile:
     if not matmul.routes or not matmul.pipelined or matmul.code_bytes(tile.depth) != LINE_BYTES:
         return tile
     deep = replace(tile, depth=2 * tile.depth, stages=2)  # as many bytes on their way, in longer runs
-    share = -(-matmul.fragments() * 16 // (tile.columns * MULTIPROCESSORS[target]))  # of the blocks
+    share = _share(matmul, deep, MULTIPROCESSORS[target])
     one_wave = share * deep.stages * matmul.stage_bytes(deep) <= SHARED_KIB[target] * 1024
     return deep if one_wave and matmul.inputs >= deep.stages * deep.depth else tile
 

@@ -105,7 +105,7 @@ def launch_by_stream(
 
 
 @lowers(ops.norm_and_mix_streams)
-def mix_streams(site: Site) -> None:
+def norm_and_mix_streams(site: Site) -> None:
     (capacity, hidden), (outputs, inputs), rank = site["out"], site["down"], site["up"][1]
     dtype, stream_count = site.buffers["down"].dtype, inputs // hidden
     bulk = max(16 * _PIECES, power_of_two(hidden + 1) // 2)

@@ -19,7 +19,6 @@ def matrix_constants(site: Site) -> Constants:
     layout, (rows, inputs) = LAYOUTS[layout_of(site)], matrix_shape(site)
     scale_count, scale_stride = site["scales"] if "scales" in site.buffers else (1, 0)
     return {
-        "layout": layout.name,
         "quantized": layout.quantized,
         "code_type": layout.code,
         "scale_type": layout.scale,

@@ -47,7 +47,7 @@ def pipeline_constants(site: Site, shape: Matmul, tile: MatmulTile) -> Constants
 def _release_step(site: Site, shape: Matmul, steps: int, step_bytes: int) -> int:
     """Experts release sooner, since some of their blocks may have no work.
 
-    After those that route, the next launch's copies would starve the slowest blocks if they came before the last step.
+    Those that route wait until halfway, since the next launch's copies would starve their slowest blocks.
     """
     if shape.routes:
         return (steps - 1) // 2
